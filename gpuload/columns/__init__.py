@@ -1,0 +1,1 @@
+"""The specs, resolved against the schema into a block layout."""

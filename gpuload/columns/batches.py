@@ -1,0 +1,67 @@
+"""The values in a batch that are not plain tensors."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+
+
+class MaskedBatch(NamedTuple):
+    values: torch.Tensor
+    mask: torch.Tensor  # true where the value was not null
+
+
+class RaggedBatch(NamedTuple):
+    """List i is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: torch.Tensor
+    offsets: torch.Tensor
+
+
+class PaddedBatch(NamedTuple):
+    values: torch.Tensor
+    lengths: torch.Tensor
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """True where `values` is not padding."""
+        return torch.arange(self.values.shape[1], device=self.lengths.device) < self.lengths[:, None]
+
+
+class LeftPaddedBatch(PaddedBatch):
+    """The side is in the type, so that it survives trainers that rebuild a named tuple from its fields."""
+
+    __slots__ = ()
+
+    @property
+    def mask(self) -> torch.Tensor:
+        return super().mask.flip(1)
+
+
+class ValueList(list[Any]):
+    """A list of Python values. With `to`, Lightning does not search every item for tensors."""
+
+    __slots__ = ()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        return self
+
+
+class BytesList:
+    """A sequence of bytes. Loops over it work; it lacks `__iter__` so that Lightning does not walk each byte."""
+
+    __slots__ = ("_items",)
+
+    def __init__(self, items: list[bytes | None]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self._items == (other._items if isinstance(other, BytesList) else other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} bytes values>"

@@ -1,0 +1,83 @@
+"""The numeric types, by name, and the kernels' description of a conversion between two of them."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from gpuload.errors import OptionError, did_you_mean, listed
+from gpuload_kernels import tables as t
+from gpuload_kernels.cells import bfloat16_bits
+
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+DTYPES = ("bool", *INTEGERS, *FLOATS)
+
+_STORED_AS = {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}
+_LARGEST = {"float16": 65519.0, "bfloat16": 3.38e38, "float32": float(np.finfo(np.float32).max)}
+_ROUNDING = {"float16": t.TO_FLOAT16, "bfloat16": t.TO_BFLOAT16, "float32": t.TO_FLOAT}
+
+
+def dtype_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, type):
+        name = np.dtype(dtype).name
+    if name not in DTYPES:
+        hint = did_you_mean(name, DTYPES) or f" Use one of {listed(DTYPES, len(DTYPES))}."
+        raise OptionError(f"dtype={dtype!r} is not a type that batches can have.{hint}")
+    return name
+
+
+def storage(dtype: str) -> np.dtype[Any]:
+    """The type in which kernels hold `dtype`."""
+    return np.dtype(_STORED_AS.get(dtype, dtype))
+
+
+def stored(value: object, dtype: str) -> Any:
+    """`value` as kernels hold a `dtype`, or None if it is not a number that fits."""
+    number: Any = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(number, numbers.Real):
+        return None
+    if dtype not in FLOATS:
+        low, high = _limits(dtype)
+        whole = low <= float(number) <= high + 1 and number == math.floor(number)
+        return storage(dtype).type(number) if whole and low <= math.floor(number) <= high else None
+    if _limits(dtype)[1] < abs(number) < math.inf:
+        return None
+    if dtype == "bfloat16":
+        return np.uint16(bfloat16_bits(np.float32(float(number))))
+    return np.dtype(dtype).type(number).view(storage(dtype))
+
+
+def as_bits(value: Any) -> Any:
+    """A NumPy scalar as the unsigned integer of its width, so that one compiled copy serves many types."""
+    return value.view(f"u{value.itemsize}")
+
+
+def make_cast(source: str, target: str, fill: Any) -> t.Cast:
+    """`fill` is a `stored` value, or None to make a null a problem. A float16 source must stay float16."""
+    has_fill = fill is not None
+    fill = fill if has_fill else storage(target).type(0)
+    if source == target:
+        zero = as_bits(storage(source).type(0))
+        return t.Cast(t.EXACT, zero, zero, as_bits(fill), has_fill)
+    (low, high), (least, most) = _limits(source), _limits(target)
+    if target == "bool":
+        mode = t.TO_BOOL
+    elif target in INTEGERS:
+        mode = t.EXACT if source not in FLOATS and least <= low and high <= most else t.TO_INTEGER
+    else:
+        mode = t.EXACT if target in ("float32", "float64") and high <= most else _ROUNDING[target]
+    kind = storage(source).type
+    top = kind(min(high, most))
+    if top.item() > most:  # the nearest float to an integer type's largest value may lie above it
+        top = np.nextafter(top, kind(0))
+    return t.Cast(mode, kind(max(low, least)), top, fill, has_fill)
+
+
+def _limits(dtype: str) -> tuple[Any, Any]:
+    if dtype in FLOATS:
+        largest = _LARGEST.get(dtype, float(np.finfo(np.float64).max))
+        return -largest, largest
+    return (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

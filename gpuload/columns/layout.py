@@ -1,0 +1,93 @@
+"""A block layout: which columns are read, and what each output of a batch is made from."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from gpuload.columns.casts import storage
+from gpuload_kernels.tables import Cast
+
+Path = tuple[str, ...]
+
+
+def shown(path: Path) -> str:
+    """A column as users write it."""
+    return repr(path[0] if len(path) == 1 else path)
+
+
+class Source(NamedTuple):
+    """A column or struct field, and how a decoder presents it."""
+
+    path: Path
+    form: Literal["scalar", "list", "object"]
+    dtype: str = ""  # of its numbers
+
+
+class Group(NamedTuple):
+    """The sources of an output that one launch can pack: they have one form and one type."""
+
+    cast: Cast
+    sources: tuple[Source, ...]
+    widths: tuple[int, ...]  # values a row
+    places: tuple[int, ...]  # in the output's row
+
+
+@dataclass(frozen=True)
+class Output:
+    key: Path  # in the batch; longer than one inside a struct's dict
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class Numbers(Output):
+    dtype: str
+    groups: tuple[Group, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return storage(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Dense(Numbers):
+    shape: tuple[int, ...]  # of one sample
+    width: int
+    mask: bool
+
+
+class Padding(NamedTuple):
+    length: int | None
+    value: Any  # as kernels hold it
+    left: bool
+    truncate: Literal["left", "right"] | None
+
+
+@dataclass(frozen=True)
+class Lists(Numbers):
+    padding: Padding | None
+
+
+@dataclass(frozen=True)
+class Objects(Output):
+    """Python values, which stay in Arrow arrays on the host until they are gathered."""
+
+    kind: Literal["text", "bytes", "other"]
+
+
+@dataclass(frozen=True)
+class SampleNumbers(Output):
+    pass
+
+
+@dataclass(frozen=True)
+class Layout:
+    outputs: tuple[Output, ...]
+    block_bytes: float  # estimates for one sample: in a block, and in a batch
+    batch_bytes: float
+
+    def columns(self) -> dict[str, list[str | Path]]:
+        """For each key of a batch, the columns that it is made from, in order."""
+        names: dict[str, list[str | Path]] = {}
+        for output in self.outputs:
+            paths = (source.path for source in output.sources)
+            names.setdefault(output.key[0], []).extend(path[0] if len(path) == 1 else path for path in paths)
+        return names

@@ -1,0 +1,109 @@
+"""Looking columns up in an Arrow schema, and what their types mean to a batch."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+import pyarrow as pa
+
+from gpuload.columns.layout import Path, shown
+from gpuload.errors import ColumnError, OptionTypeError, did_you_mean, listed
+
+types = pa.types
+
+
+def plain(kind: pa.DataType) -> pa.DataType:
+    """`kind` without any extension or dictionary around it."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain(kind.storage_type)
+    return plain(kind.value_type) if types.is_dictionary(kind) else kind
+
+
+def number_dtype(kind: pa.DataType) -> str | None:
+    """The tensor type that `kind` becomes, if it is a number."""
+    kind = plain(kind)
+    if types.is_boolean(kind):
+        return "bool"
+    if types.is_decimal(kind):
+        return "float64"
+    if types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    if types.is_integer(kind) or types.is_temporal(kind):
+        return f"{'u' if types.is_unsigned_integer(kind) else ''}int{kind.bit_width}"
+    return None
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return bool(types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind))
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    tests = (types.is_binary, types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view)
+    return any(test(kind) for test in tests)
+
+
+def leaves(schema: pa.Schema) -> Iterator[tuple[Path, pa.DataType]]:
+    """For each of Parquet's leaf columns, in order, the column or struct field that holds it, and its type."""
+
+    def count(kind: pa.DataType) -> int:
+        return sum(count(plain(kind.field(i).type)) for i in range(kind.num_fields)) or 1
+
+    def walk(path: Path, kind: pa.DataType) -> Iterator[tuple[Path, pa.DataType]]:
+        if types.is_struct(kind):
+            for field in kind:
+                yield from walk((*path, field.name), plain(field.type))
+        else:
+            yield from [(path, kind)] * count(kind)
+
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        yield from walk((name,), plain(kind))
+
+
+class Fields:
+    """A schema's columns, by the names that users write."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._types = dict(zip(schema.names, schema.types, strict=True))
+
+    def find(self, name: object) -> tuple[Path, pa.DataType]:
+        path = (name,) if isinstance(name, str) else name
+        if not (isinstance(path, tuple) and path and all(isinstance(part, str) for part in path)):
+            raise OptionTypeError(
+                f"A column is named by a string, and a struct's field by a tuple; got {name!r}."
+            )
+        known = self._types
+        for depth, part in enumerate(path):
+            if part not in known:
+                raise ColumnError(self._not_found(path[:depth], part, list(known)))
+            kind = plain(known[part])
+            known = {field.name: field.type for field in kind} if types.is_struct(kind) else {}
+        return path, kind
+
+    def match(self, name: object) -> list[tuple[Path, pa.DataType]]:
+        """As `find`, but a string that is no column's name may be a glob."""
+        if isinstance(name, str) and name not in self._types and set(name) & set("*?["):
+            if found := [self.find(known) for known in self._types if fnmatchcase(known, name)]:
+                return found
+            hint = did_you_mean(name, self._types) or f" The columns are {listed(self._types, 20)}."
+            raise ColumnError(f"No column matches {name!r}.{hint}")
+        return [self.find(name)]
+
+    def is_struct(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._types and types.is_struct(plain(self._types[name]))
+
+    def _not_found(self, above: Path, name: str, known: list[str]) -> str:
+        if above:
+            hint = did_you_mean(name, known) or (
+                f" It has {listed(known)}." if known else " It is not a struct."
+            )
+            return f"Column {shown(above)} has no field {name!r}.{hint}"
+        if self.is_struct(name.split(".")[0]):
+            hint = f" A struct's field is named by a tuple: {tuple(name.split('.'))!r}."
+        elif any(fnmatchcase(column, name) for column in known):
+            hint = f" Only Stack takes a glob: Stack({name!r})."
+        else:
+            hint = did_you_mean(name, known) or f" The columns are {listed(known, 20)}."
+        return f"There is no column {name!r}.{hint}"

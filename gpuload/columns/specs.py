@@ -1,0 +1,83 @@
+"""What users write to say how columns arrive in a batch. `resolve` checks them against the schema."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+Name = str | tuple[str, ...]  # a tuple names a struct's field
+Number = bool | int | float
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column as a tensor: `[B]` from scalars, `[B, K]` from fixed-size lists.
+
+    Args:
+        dtype: a name such as "float32", or a torch or NumPy type. A value that does not fit is an error.
+        fill: what nulls become. Without one they are NaN in a float type, and an error in any other.
+        mask: deliver a `MaskedBatch`, which says which values were not null.
+        shape: read lists of one length as `[B, *shape]`.
+    """
+
+    name: Name
+    _: KW_ONLY
+    dtype: Any = None
+    fill: Number | None = None
+    mask: bool = False
+    shape: int | Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Scalar and fixed-size list columns side by side, as one `[B, F]` tensor.
+
+    `names` is a glob, or a list of names and globs. Columns come in the order given, a glob's in schema
+    order. The other arguments are those of `Column`.
+    """
+
+    names: str | Sequence[Name]
+    _: KW_ONLY
+    dtype: Any = None
+    fill: Number | None = None
+    mask: bool = False
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A list column as a `RaggedBatch`. A null list is empty; `fill` is for nulls inside lists."""
+
+    name: Name
+    _: KW_ONLY
+    dtype: Any = None
+    fill: Number | None = None
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A list column as a `PaddedBatch`, whose values are `[B, T]`.
+
+    Args:
+        length: T. By default it is the batch's longest list.
+        value: the padding.
+        side: where the padding goes.
+        truncate: what to do with a list longer than `length`. True or "right" cuts off its end, and "left"
+            its start. By default it is an error.
+        fill: what nulls inside lists become.
+    """
+
+    name: Name
+    _: KW_ONLY
+    length: int | None = None
+    value: Number = 0
+    dtype: Any = None
+    side: Literal["left", "right"] = "right"
+    truncate: bool | Literal["left", "right"] = False
+    fill: Number | None = None
+
+
+@dataclass(frozen=True)
+class Index:
+    """Each sample's number in stored order, as int64; -1 marks the repeats that `pad_last` adds."""
+
+
+Spec = Column | Stack | Ragged | Padded | Index

@@ -1,0 +1,1 @@
+"""load: from pieces of shards to blocks, through a decoder and pack."""

@@ -1,0 +1,167 @@
+"""The pyarrow decoder: a piece as a few record batches, and their columns as Values."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from gpuload.columns.layout import Source
+from gpuload.decode.blocks import Piece, Values
+from gpuload.decode.footers import Footers
+from gpuload.errors import DataError
+from gpuload.plan.order import edges_of
+
+_READ_BUFFER = 1 << 20  # a column; without one, pyarrow reads each column chunk whole
+
+
+@dataclass
+class _Reader:
+    """An open row group. pyarrow cannot seek in one, so the next piece goes on with the same reader."""
+
+    where: tuple[object, ...]
+    batches: Iterator[pa.RecordBatch]
+    row: int = 0
+    rest: pa.RecordBatch | None = None
+
+    def take(self, most: int) -> pa.RecordBatch | None:
+        batch = self.rest if self.rest is not None else next(self.batches, None)
+        if batch is not None:
+            self.rest, batch = (
+                (batch.slice(most), batch.slice(0, most)) if len(batch) > most else (None, batch)
+            )
+            self.row += len(batch)
+        return batch
+
+
+class ArrowDecoder:
+    def __init__(self, footers: Footers, open_readers: int) -> None:
+        self._footers, self._most_paused = footers, open_readers
+        self._paused: list[_Reader] = []
+        self._lock = threading.Lock()
+
+    def read(
+        self, piece: Piece, names: tuple[str, ...], text: frozenset[str], batch_rows: int
+    ) -> Iterator[pa.RecordBatch | None]:
+        """The piece's rows of the columns `names`; and None now and then on the way to its first row."""
+        footer = self._footers.of(piece.file)
+        where = (piece.file, piece.group, names)
+        reader = self._resume(where, piece.start) or _Reader(
+            where, _open(piece, footer, names, text, batch_rows)
+        )
+        while reader.row < piece.stop:
+            wanted = reader.row >= piece.start
+            if (batch := reader.take((piece.stop if wanted else piece.start) - reader.row)) is None:
+                raise _miscounted(piece, "fewer")
+            yield batch if wanted else None
+        if piece.stop < footer.row_group(piece.group).num_rows:
+            with self._lock:
+                self._paused = [*self._paused, reader][-self._most_paused :]
+        elif reader.take(1) is not None:
+            raise _miscounted(piece, "more")
+
+    def _resume(self, where: tuple[object, ...], start: int) -> _Reader | None:
+        with self._lock:
+            behind = [reader for reader in self._paused if reader.where == where and reader.row <= start]
+            nearest = max(behind, key=lambda reader: reader.row, default=None)
+            self._paused = [reader for reader in self._paused if reader is not nearest]
+            return nearest
+
+
+def _miscounted(piece: Piece, how: str) -> DataError:
+    return DataError(
+        f"There are {how} rows in {piece} than its footer says. The file is damaged: write it again."
+    )
+
+
+def _open(
+    piece: Piece, footer: pq.FileMetaData, names: tuple[str, ...], text: frozenset[str], batch_rows: int
+) -> Iterator[pa.RecordBatch]:
+    dictionaries = _dictionary_columns(footer, piece.group, text) if text else None
+    file = piece.file.open(metadata=footer, buffer_size=_READ_BUFFER, read_dictionary=dictionaries)
+    rows = footer.row_group(piece.group).num_rows
+    even = -(-rows // max(1, round(rows / batch_rows)))
+    batches: Iterator[pa.RecordBatch] = file.iter_batches(even, [piece.group], list(names), use_threads=False)
+    return batches
+
+
+def _dictionary_columns(footer: pq.FileMetaData, group: int, text: frozenset[str]) -> list[int]:
+    """The string columns whose data pages are small enough to be all indices.
+
+    As dictionaries they stay near their stored size; a column that fell back to plain would be hashed for nothing.
+    """
+    chunks, found = footer.row_group(group), []
+    for i in range(footer.num_columns):
+        leaf = footer.schema.column(i)
+        if leaf.name in text and leaf.path == leaf.name and (chunk := chunks.column(i)).has_dictionary_page:
+            data_bytes = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+            if leaf.physical_type == "BYTE_ARRAY" and data_bytes <= 3 * chunk.num_values + 4096:
+                found.append(i)
+    return found
+
+
+def unpack(batch: pa.RecordBatch, sources: Sequence[Source]) -> dict[Source, Values | pa.Array]:
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    found = {}
+    for source in sources:
+        array = columns[source.path[0]]
+        for name in source.path[1:]:
+            array = pc.struct_field(_storage(array), [name])  # unlike .field(), this keeps the struct's nulls
+        if source.form == "scalar":
+            found[source] = _numbers(array, source.dtype)
+        elif source.form == "list":
+            found[source] = _lists(_storage(array), source.dtype)
+        else:
+            found[source] = _objects(_storage(array))
+    return found
+
+
+def _storage(array: pa.Array) -> pa.Array:
+    return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+
+def _numbers(array: pa.Array, dtype: str) -> Values:
+    if type(array) in _CONVERTED or isinstance(array, pa.ExtensionArray):
+        array = _converted(_storage(array), dtype)
+    validity, data = array.buffers()
+    offset, size = array.offset, array.type.byte_width
+    if not len(array):
+        return Values(0, 0, 0, None)
+    if data.size < (offset + len(array)) * size:  # kernels do not check bounds
+        raise pa.ArrowInvalid("A decoded column is shorter than its length.")
+    return Values(data.address + offset * size, validity.address if array.null_count else 0, offset, array)
+
+
+_DECIMALS = {getattr(pa, name) for name in dir(pa) if name.startswith("Decimal") and name.endswith("Array")}
+_CONVERTED = {pa.BooleanArray, pa.HalfFloatArray, pa.DictionaryArray, *_DECIMALS}
+
+
+def _converted(array: pa.Array, dtype: str) -> pa.Array:
+    if isinstance(array, pa.DictionaryArray):
+        return _converted(array.dictionary_decode(), dtype)
+    if type(array) in _DECIMALS:
+        return array.cast(pa.string()).cast(pa.float64())  # the direct cast can miss the nearest float
+    if isinstance(array, pa.BooleanArray):
+        return array.cast(pa.uint8())
+    return array.cast(pa.float32()) if dtype == "float32" else array
+
+
+def _lists(array: pa.Array, dtype: str) -> Values:
+    lengths = array.value_lengths()
+    present = None
+    if array.null_count:
+        lengths, present = lengths.fill_null(0), array.is_valid().to_numpy(zero_copy_only=False)
+    sizes, flat = lengths.to_numpy(), array.flatten()
+    offsets = edges_of(sizes)
+    if offsets[-1] != len(flat) or np.any(sizes < 0):
+        raise pa.ArrowInvalid("A list column's offsets do not match its values.")
+    return _numbers(flat, dtype)._replace(offsets=offsets, present=present)
+
+
+def _objects(array: pa.Array) -> pa.Array:
+    if pa.types.is_string_view(array.type):  # take() has no kernel for views
+        return array.cast(pa.large_string())
+    return array.cast(pa.large_binary()) if pa.types.is_binary_view(array.type) else array

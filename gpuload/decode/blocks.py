@@ -1,0 +1,76 @@
+"""What a load is given, what decoders pass to pack, and what a load returns."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gpuload.device.base import Buffer
+from gpuload.storage.files import File
+
+
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of a row group: all of it, unless it is larger than a window."""
+
+    file: File
+    group: int
+    start: int
+    stop: int
+    first: int  # the number of row `start` in stored order
+
+    def __str__(self) -> str:
+        return f"row group {self.group} of {self.file.path!r}"
+
+
+class Values(NamedTuple):
+    """A decoded numeric column in Arrow's layout, in host or device memory. A bool takes a byte."""
+
+    address: int  # of value 0
+    validity: int  # a bitmap's address, or 0 if no value is null
+    bit: int  # value 0's place in that bitmap
+    owner: Any
+    offsets: NDArray[np.int64] | None = None  # of a list column, always on the host; a null list is empty
+    present: NDArray[np.bool_] | None = None  # which lists are not null, if any is
+
+    def skip(self, values: int, itemsize: int) -> "Values":
+        return self._replace(address=self.address + values * itemsize, bit=self.bit + values)
+
+    def rows(self, start: int, stop: int, itemsize: int) -> "Values":
+        if self.offsets is None:
+            return self.skip(start, itemsize)
+        first = int(self.offsets[start])
+        present = None if self.present is None else self.present[start:stop]
+        return self.skip(first, itemsize)._replace(
+            offsets=self.offsets[start : stop + 1] - first, present=present
+        )
+
+
+class Part(NamedTuple):
+    """One numeric output's share of a block."""
+
+    values: Buffer
+    mask: Buffer | None = None
+    offsets: Buffer | None = None  # on the host, so that ragged shapes are known without waiting for a GPU
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a piece, ready to gather. It depends on neither seed nor epoch."""
+
+    piece: Piece
+    start: int  # in the row group
+    rows: int
+    parts: dict[int, Part]  # by the output's number in the layout
+    objects: dict[int, pa.Array]
+
+    @property
+    def first(self) -> int:
+        return self.piece.first + self.start - self.piece.start
+
+
+class Loaded(NamedTuple):
+    blocks: list[list[Block]]  # for each piece
+    seconds: dict[str, float]  # by stage
+    decoders: dict[
+        str, str
+    ]  # by key of the batch: which one decoded it, and why if that was not the first choice

@@ -1,0 +1,84 @@
+"""load on a GPU: cuDF for the outputs that it decodes faithfully, and pyarrow for the rest."""
+
+import itertools
+from collections.abc import Sequence
+from threading import Event
+
+from gpuload.columns.casts import storage
+from gpuload.columns.layout import Layout, Numbers
+from gpuload.decode.blocks import Block, Loaded, Piece
+from gpuload.decode.cudf import CudfDecoder
+from gpuload.decode.footers import Footers
+from gpuload.decode.load import Clock, HostLoad, sources_of
+from gpuload.decode.pack import Packer
+from gpuload.decode.routes import Route, route
+from gpuload.device.cuda import CudaDevice
+from gpuload.errors import DeviceError
+from gpuload.storage.files import File, reading
+
+
+class GpuLoad:
+    def __init__(
+        self, layout: Layout, device: CudaDevice, host: HostLoad, footers: Footers, insist: bool
+    ) -> None:
+        self._layout, self._device, self._host, self._footers = layout, device, host, footers
+        self._insist = insist
+        self._cudf = CudfDecoder(device)
+        self._routes: dict[File, Route] = {}
+        self._distinct: dict[Route, Route] = {}
+
+    def __call__(self, pieces: Sequence[Piece], stop: Event) -> Loaded:
+        clock = Clock(self._device)
+        loaded = Loaded([], clock.seconds, {})
+        for way, run in itertools.groupby(pieces, self._route):
+            self._load(list(run), dict(way.refused), loaded, clock, stop)
+        return loaded
+
+    def _route(self, piece: Piece) -> Route:
+        with reading(piece.file):
+            footer = self._footers.of(piece.file)
+            if piece.file not in self._routes:
+                way = route(self._layout, footer, piece.file.open(metadata=footer).schema_arrow)
+                self._routes[piece.file] = self._distinct.setdefault(way, way)
+        if piece.stop - piece.start < footer.row_group(piece.group).num_rows:
+            why = "the row group is larger than a window, and cuDF cannot stream it"
+            return Route((), tuple((number, why) for number in range(len(self._layout.outputs))))
+        return self._routes[piece.file]
+
+    def _load(
+        self, pieces: list[Piece], refused: dict[int, str], loaded: Loaded, clock: Clock, stop: Event
+    ) -> None:
+        outputs = {n: output for n, output in enumerate(self._layout.outputs) if isinstance(output, Numbers)}
+        if self._insist and (reasons := [refused[number] for number in outputs if number in refused]):
+            raise DeviceError(
+                f"decoder='cudf' cannot decode {pieces[0]}: {reasons[0]}. Pass decoder='auto', which sends such "
+                "columns through pyarrow."
+            )
+        outputs = {number: output for number, output in outputs.items() if number not in refused}
+        blocks = [self._host.blocks(piece, list(refused), clock, stop) for piece in pieces]
+        if outputs:
+            self._add(outputs, pieces, list(itertools.chain(*blocks)), clock)
+        loaded.blocks.extend(blocks)
+        for number, output in enumerate(self._layout.outputs):
+            if output.sources:
+                loaded.decoders[output.key[0]] = f"arrow: {refused[number]}" if number in refused else "cudf"
+
+    def _add(
+        self, outputs: dict[int, Numbers], pieces: list[Piece], blocks: list[Block], clock: Clock
+    ) -> None:
+        """Decode `outputs` of all `pieces` in one call, and give each block its rows of them."""
+        with clock("decode"):
+            columns = self._cudf.read(pieces, sources_of(self._layout, list(outputs)))
+        for piece in pieces:
+            piece.file.check_unchanged()
+        with clock("pack"):
+            packer, start = Packer(self._device), 0
+            for block in blocks:
+                own = {
+                    s: v.rows(start, start + block.rows, storage(s.dtype).itemsize)
+                    for s, v in columns.items()
+                }
+                for number, output in outputs.items():
+                    block.parts[number] = packer.pack(output, own, block.rows, block.piece)
+                start += block.rows
+            packer.check()

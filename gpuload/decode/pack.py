@@ -1,0 +1,127 @@
+"""pack: from a decoder's columns to an output's part of a block, on the device that holds them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gpuload.columns.layout import Dense, Group, Lists, Numbers, Source, shown
+from gpuload.columns.resolve import unfilled_null
+from gpuload.decode.blocks import Part, Piece, Values
+from gpuload.device.base import Buffer, Device
+from gpuload.errors import DataError
+from gpuload_kernels import tables as t
+
+
+class Packer:
+    """Packs any number of parts. They may be used only after `check`, which is what waits for a GPU."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._unchecked: list[tuple[Buffer, Numbers, Group, Piece]] = []
+
+    def pack(self, output: Numbers, columns: Mapping[Source, Values], rows: int, piece: Piece) -> Part:
+        if isinstance(output, Dense):
+            return self._dense(output, columns, rows, piece)
+        assert isinstance(output, Lists)
+        values = columns[output.sources[0]]
+        assert values.offsets is not None
+        if output.padding and output.padding.length and not output.padding.truncate:
+            _check_longest(output, values, output.padding.length, piece)
+        count, offsets = int(values.offsets[-1]), Buffer.of(values.offsets)
+        if _is_ready(output, values):
+            return Part(Buffer(values.address, count * output.itemsize, values.owner), None, offsets)
+        part = Part(self._device.empty(count * output.itemsize), None, offsets)
+        self._launch(output, output.groups[0], [values], [None], count, 1, part, piece)
+        return part
+
+    def check(self) -> None:
+        unchecked, self._unchecked = self._unchecked, []
+        for buffer, output, group, piece in unchecked:
+            problems = self._device.download(buffer, np.int64)
+            if problems.any():
+                path = group.sources[problems.argmax()].path
+                if problems.max() == t.UNFILLED_NULL:
+                    raise unfilled_null(path, output.dtype, str(piece))
+                raise DataError(
+                    f"Column {shown(path)} has a value in {piece} that does not fit {output.dtype}. Choose a "
+                    "dtype= that holds every value."
+                )
+
+    def _dense(self, output: Dense, columns: Mapping[Source, Values], rows: int, piece: Piece) -> Part:
+        count, part = rows * output.width, None
+        for group in output.groups:
+            members = [columns[source] for source in group.sources]
+            starts: list[Buffer | None] = [None] * len(members)
+            if group.sources[0].form == "list":
+                starts = [
+                    self._starts(*row, piece)
+                    for row in zip(members, group.sources, group.widths, strict=True)
+                ]
+            if not output.mask and not starts[0] and _is_ready(output, members[0]):
+                return Part(Buffer(members[0].address, count * output.itemsize, members[0].owner))
+            if part is None:
+                mask = self._device.empty(count) if output.mask else None
+                part = Part(self._device.empty(count * output.itemsize), mask)
+            self._launch(output, group, members, starts, rows, output.width, part, piece)
+        assert part is not None
+        return part
+
+    def _starts(self, values: Values, source: Source, width: int, piece: Piece) -> Buffer | None:
+        """Check that the lists have `width` values each. If some are null, say where the others start."""
+        assert values.offsets is not None
+        lengths = np.diff(values.offsets)
+        wrong = lengths != width
+        if not wrong.any():
+            return None
+        if values.present is not None:
+            wrong &= values.present
+        if wrong.any():
+            raise DataError(
+                f"Column {shown(source.path)} has a list of {lengths[wrong.argmax()]} values in {piece}, where "
+                f"its shape needs {width}. Use Ragged or Padded for lists of different lengths."
+            )
+        return self._device.upload(Buffer.of(np.where(lengths == width, values.offsets[:-1], -1)))
+
+    def _launch(
+        self,
+        output: Numbers,
+        group: Group,
+        members: list[Values],
+        starts: list[Buffer | None],
+        rows: int,
+        row_width: int,
+        part: Part,
+        piece: Piece,
+    ) -> None:
+        table = np.empty((len(members), t.COLUMN_FIELDS), np.int64)
+        table[:, [t.VALUES, t.VALIDITY, t.BIT]] = [(v.address, v.validity, v.bit) for v in members]
+        table[:, t.STARTS] = [buffer.address if buffer else 0 for buffer in starts]
+        table[:, t.WIDTH], table[:, t.PLACE] = group.widths, group.places
+        device, count = self._device, len(members)
+        columns, problems = (
+            device.upload(Buffer.of(table)),
+            device.upload(Buffer.of(np.zeros(count, np.int64))),
+        )
+        transposes = group.sources[0].form == "scalar" and row_width > 1
+        kernel = device.kernels.pack_scalars if transposes else device.kernels.pack_vectors
+        mask = part.mask.address if part.mask else 0
+        kernel(
+            columns.address, count, rows, part.values.address, mask, row_width, problems.address, group.cast
+        )
+        may_be_null = table[:, [t.VALIDITY, t.STARTS]].any()
+        if group.cast.mode not in (t.EXACT, t.TO_BOOL) or (may_be_null and not group.cast.has_fill):
+            self._unchecked.append((problems, output, group, piece))
+
+
+def _is_ready(output: Numbers, values: Values) -> bool:
+    """Whether the decoder's own buffer will do."""
+    return len(output.sources) == 1 and output.sources[0].dtype == output.dtype and not values.validity
+
+
+def _check_longest(output: Lists, values: Values, length: int, piece: Piece) -> None:
+    assert values.offsets is not None
+    if (longest := np.diff(values.offsets).max()) > length:
+        raise DataError(
+            f"Column {shown(output.sources[0].path)} has a list of {longest} values in {piece}, but Padded was "
+            f"given length={length}. Raise it, or pass truncate=True."
+        )

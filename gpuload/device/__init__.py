@@ -1,0 +1,1 @@
+"""One thin module a device: allocate, upload, launch, hand over."""

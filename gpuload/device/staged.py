@@ -1,0 +1,29 @@
+"""A GPU with nothing but torch: the CPU's kernels make each chunk, which is then uploaded."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from gpuload.device.base import Buffer, Fence, Shape
+from gpuload.device.cpu import CpuDevice
+from gpuload.device.stream import Stream
+
+
+class StagedDevice(CpuDevice):
+    def __init__(self, index: int) -> None:
+        self._gpu = Stream(index)
+        self.name = self._gpu.name
+
+    def attach(self) -> None:
+        self._gpu.attach()
+
+    def stage(self, name: str) -> AbstractContextManager[object]:
+        return self._gpu.stage(name)
+
+    def export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> tuple[list[torch.Tensor], Any]:
+        return self._gpu.export(self._gpu.upload(buffer), dtype, shapes)
+
+    def fence(self, tokens: list[Any]) -> Fence | None:
+        return self._gpu.fence(tokens)

@@ -1,0 +1,75 @@
+"""The loader's CUDA stream and the memory on it, through torch alone.
+
+The one rule: all of the loader's GPU work, cuDF's included, is queued on this stream, and its memory is
+allocated there. A buffer may therefore be dropped as soon as its last reader has been queued. Only a chunk
+leaves the stream, and `fence` covers that.
+"""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from gpuload.device.base import Buffer, Fence, Shape
+
+
+class Stream:
+    def __init__(self, index: int) -> None:
+        self.name = f"cuda:{index}"
+        self.index = index
+        self.stream = torch.cuda.Stream(index)
+
+    def attach(self) -> None:
+        # Not the context managers: on leaving, they would switch a new thread to GPU 0 and make a context there.
+        torch.cuda.set_device(self.index)
+        torch.cuda.set_stream(self.stream)
+
+    def stage(self, name: str) -> AbstractContextManager[object]:
+        marked: AbstractContextManager[object] = torch.cuda.nvtx.range(f"gpuload.{name}")
+        return marked
+
+    def free_bytes(self) -> int:
+        idle = torch.cuda.memory_reserved(self.index) - torch.cuda.memory_allocated(self.index)
+        return torch.cuda.mem_get_info(self.index)[0] + idle
+
+    def empty(self, nbytes: int) -> Buffer:
+        # torch's memory, since record_stream protects no other.
+        tensor = torch.empty(nbytes, dtype=torch.uint8, device=self.name)
+        return Buffer(tensor.data_ptr(), nbytes, tensor)
+
+    def upload(self, host: Buffer) -> Buffer:
+        target = self.empty(host.nbytes)
+        if host.nbytes:
+            # torch does not reuse pinned memory until the copies that read it have run.
+            staging = torch.empty(host.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            ctypes.memmove(staging.data_ptr(), host.address, host.nbytes)
+            target.owner.copy_(staging, non_blocking=True)
+        return target
+
+    def export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> tuple[list[torch.Tensor], Any]:
+        kind = getattr(torch, dtype)
+        flat = buffer.owner.view(kind) if buffer.nbytes else torch.empty(0, dtype=kind, device=self.name)
+        slices = flat.split([math.prod(shape) for shape in shapes])
+        # A bare capsule, since the DLPack protocol would order the streams once for every tensor.
+        tensors = [
+            torch.from_dlpack(to_dlpack(s.view(shape))) for s, shape in zip(slices, shapes, strict=True)
+        ]
+        return tensors, buffer.owner
+
+    def fence(self, tokens: list[Any]) -> Fence | None:
+        written = self.stream.record_event()
+        fenced: set[int] = set()
+
+        def before_use() -> None:
+            consumer = torch.cuda.current_stream(self.index)
+            if consumer.cuda_stream not in fenced:
+                consumer.wait_event(written)
+                for chunk in tokens:  # so that a dropped batch is not reused while the model still reads it
+                    chunk.record_stream(consumer)
+                fenced.add(consumer.cuda_stream)
+
+        return before_use

@@ -1,0 +1,188 @@
+"""Loader: the public face. It checks what it is given, and leaves the rest to `assembly` and `passes`."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+
+import torch
+
+from gpuload import checks, world
+from gpuload.assembly import Parts
+from gpuload.columns.resolve import Columns, resolve
+from gpuload.dataset.dataset import Dataset
+from gpuload.errors import DataError, UnsupportedError, listed
+from gpuload.options import Options, refuse_unknown
+from gpuload.pipeline.gather import Batch
+from gpuload.passes import Passes
+from gpuload.pipeline.stats import Stats
+from gpuload.plan.state import State
+from gpuload.storage.listing import Source
+
+if TYPE_CHECKING:
+    import distributed
+
+
+class Loader:
+    """Batches of Parquet rows as dicts of tensors. Each `for` loop over it takes the next epoch.
+
+    Args:
+        source: a `Dataset`, or anything that `Dataset` takes.
+        batch_size: samples in a batch on each rank.
+        columns: a list of names, or a dict from output name to a name or a spec. By default, all.
+        fill: what nulls become in numeric columns whose spec does not say.
+        shuffle: True, False or "local", which keeps each shard in its lane in every epoch. By default False,
+            or what a loaded state says.
+        seed: by default 0, or what a loaded state says.
+        shuffle_window: samples (an int) or decoded bytes ("512MB") mixed at a time in a lane.
+        lanes: by default the world size. Set it to get the same global batches at any world size.
+        rank: by default from torch.distributed, else RANK, else 0.
+        world_size: by default from torch.distributed, else WORLD_SIZE, else 1.
+        drop_last: drop a short last step.
+        pad_last: fill a short last step with repeats, whose `Index()` is -1.
+        steps: batches in a pass, taken from the endless run of epochs; `math.inf` never ends.
+        device: "auto" is the current CUDA device if there is one, else the CPU.
+        decoder: "cudf" or "arrow" insists on that decoder.
+        workers: threads that decode. By default the rank's share of the cores.
+        client: a `distributed.Client` whose workers decode instead.
+        memory_limit: bytes of blocks to hold when reading ahead. By default, what is free.
+    """
+
+    batch_sampler = None  # Lightning's validation loop reads it
+
+    def __init__(
+        self,
+        source: Dataset | Source,
+        batch_size: int,
+        *,
+        columns: Columns | None = None,
+        fill: float | None = None,
+        shuffle: bool | Literal["local"] | None = None,
+        seed: int | None = None,
+        shuffle_window: int | str = "auto",
+        lanes: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        pad_last: bool = False,
+        steps: float | None = None,
+        device: str | int | torch.device = "auto",
+        decoder: Literal["auto", "cudf", "arrow"] = "auto",
+        workers: int | None = None,
+        client: "distributed.Client | None" = None,
+        memory_limit: int | str | None = None,
+        **unknown: NoReturn,
+    ) -> None:
+        refuse_unknown(unknown, inspect.signature(Loader).parameters)
+        options = Options.check(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            shuffle_window=shuffle_window,
+            lanes=lanes,
+            rank=rank,
+            world_size=world_size,
+            drop_last=drop_last,
+            pad_last=pad_last,
+            steps=steps,
+            device=device,
+            decoder=decoder,
+            workers=workers,
+            client=client,
+            memory_limit=memory_limit,
+        )
+        cluster = None
+        if client is not None:
+            from gpuload.cluster.feed import Cluster
+
+            cluster = Cluster(client)
+        data = source if isinstance(source, Dataset) else Dataset(source)
+        if not len(data):
+            raise DataError(
+                f"There are no rows in {listed(data.files, 3)}, so an epoch has no step. Check the source."
+            )
+        self._parts = Parts(data._index, resolve(columns, data._index.contents, fill), options, cluster)
+        self._parts.check()
+        self._passes = Passes(self._parts)
+
+    @property
+    def columns(self) -> dict[str, list[str | tuple[str, ...]]]:
+        """For each key of a batch, the columns that it is made from, in order."""
+        return self._parts.layout.columns()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is being delivered; between passes, the next one. With `steps` it counts passes."""
+        return self._passes.cursor.epoch(self._parts.stepping())
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """For trainers that call `loader.sampler.set_epoch`."""
+        return _Sampler(self.set_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass `epoch` from its start. After a restore, its own epoch keeps the position."""
+        self._passes.check_open()
+        self._passes.cursor.set_epoch(checks.whole("epoch", epoch))
+
+    def seek(self, step: int) -> None:
+        """Go to `step` steps from the start of the run. This counts as a restore."""
+        self._passes.restore(checks.whole("step", step))
+
+    def state_dict(self, *, rewind: int = 0) -> dict[str, Any]:
+        """The position after the last batch delivered, less `rewind` steps. JSON-safe, and equal on all ranks."""
+        return self._passes.state(checks.whole("rewind", rewind)).dump(self._parts.index.identity)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved position. World size, batch size, workers and device may all have changed."""
+        state = State.parse(state_dict, self._parts.index.identity)
+        self._parts.options.order.check_agrees(state.order)
+        self._passes.restore(state)
+
+    def stats(self) -> Stats:
+        """How long training has waited for batches, and for which stage. Print it for a summary."""
+        return self._passes.tally.stats()
+
+    def close(self) -> None:
+        """Stop the threads and free the memory now, rather than when the loader is dropped."""
+        self._passes.close()
+
+    def __enter__(self) -> Self:
+        self._passes.check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._passes.iterator()
+
+    def __len__(self) -> int:
+        """The batches in a whole pass."""
+        options = self._parts.options
+        if options.steps == math.inf:
+            raise UnsupportedError(
+                "An endless loader has no len(). Pass steps=n to have passes of n batches."
+            )
+        stepping = self._parts.stepping()
+        world.rank(options.rank, stepping.world_size)
+        return int(options.steps or stepping.count())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise UnsupportedError(
+            "A gpuload.Loader cannot be indexed or wrapped in a DataLoader: it batches, shuffles, shards and "
+            "prefetches by itself. Iterate it directly: `for batch in loader`."
+        )
+
+    def __repr__(self) -> str:
+        rows, size = self._parts.index.extent.samples, self._parts.options.batch_size
+        return f"<Loader: {rows:,} rows in batches of {size:,}, with {listed(self.columns)}>"
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    set_epoch: Callable[[int], None]

@@ -1,0 +1,88 @@
+"""A loader's options, checked."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gpuload import checks
+from gpuload.device.choose import device_name
+from gpuload.errors import OptionError, OptionTypeError, did_you_mean
+from gpuload.plan.sizing import Bytes, OrderOptions
+
+# What users of torch's DataLoader and Petastorm are likely to pass.
+_ELSEWHERE = {
+    "num_workers": "Use workers=, which counts threads.",
+    "pin_memory": "Batches arrive on device= already.",
+    "num_epochs": "Loop over the loader once for each epoch, or pass steps=.",
+    "sampler": "The loader shards and shuffles by itself: see shuffle=, rank= and world_size=.",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_size: int
+    order: OrderOptions
+    rank: int | None
+    world_size: int | None
+    drop_last: bool
+    pad_last: bool
+    steps: float | None
+    device: str
+    decoder: str
+    workers: int | None
+    memory_limit: int | None
+
+    @classmethod
+    def check(cls, **given: Any) -> "Options":
+        def optional(name: str, check: Any, *args: Any) -> Any:
+            return None if given[name] is None else check(name, given[name], *args)
+
+        options = cls(
+            batch_size=checks.whole("batch_size", given["batch_size"], 1),
+            order=OrderOptions(
+                shuffle=optional("shuffle", checks.one_of, (True, False, "local")),
+                seed=optional("seed", checks.whole, None),
+                lanes=optional("lanes", checks.whole, 1),
+                window=optional("shuffle_window", _window),
+            ),
+            rank=optional("rank", checks.whole),
+            world_size=optional("world_size", checks.whole, 1),
+            drop_last=checks.flag("drop_last", given["drop_last"]),
+            pad_last=checks.flag("pad_last", given["pad_last"]),
+            steps=optional("steps", _steps),
+            device=device_name(given["device"]),
+            decoder=checks.one_of("decoder", given["decoder"], ("auto", "cudf", "arrow")),
+            workers=optional("workers", checks.whole, 1),
+            memory_limit=optional("memory_limit", checks.byte_size),
+        )
+        if options.drop_last and options.pad_last:
+            raise OptionError(
+                "drop_last and pad_last both say what to do with a short last step. Pass only one."
+            )
+        if options.world_size and (options.rank or 0) >= options.world_size:
+            raise OptionError(
+                f"rank={options.rank} must be below world_size={options.world_size}: ranks count from 0."
+            )
+        if options.decoder == "cudf" and (options.device == "cpu" or given["client"] is not None):
+            other = "device='cpu'" if options.device == "cpu" else "client="
+            raise OptionError(
+                f"decoder='cudf' decodes on this rank's GPU, so it cannot go with {other}. Pass one."
+            )
+        return options
+
+
+def refuse_unknown(unknown: Iterable[str], known: Iterable[str]) -> None:
+    for name in unknown:
+        hint = f" {_ELSEWHERE[name]}" if name in _ELSEWHERE else did_you_mean(name, known)
+        raise OptionTypeError(f"Loader has no option {name!r}.{hint or ' See help(gpuload.Loader).'}")
+
+
+def _window(name: str, value: object) -> int | None:
+    if isinstance(value, str):
+        return None if value == "auto" else Bytes(checks.byte_size(name, value))
+    return min(checks.whole(name, value, 1), 1 << 60)  # as good as endless, and sums stay within int64
+
+
+def _steps(name: str, value: object) -> float:
+    return math.inf if isinstance(value, float) and value == math.inf else checks.whole(name, value, 1)

@@ -1,0 +1,176 @@
+"""A loader's passes: iterators that move the cursor, and the pipeline that runs on from one to the next."""
+
+import copy
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+from gpuload import world
+from gpuload.assembly import Parts, Setting, cautions
+from gpuload.device.choose import choose_device
+from gpuload.errors import UsageError, warn
+from gpuload.pipeline.gather import Batch
+from gpuload.pipeline.prefetch import Pipeline
+from gpuload.pipeline.stats import Tally
+from gpuload.plan.cursor import Cursor, Pass
+from gpuload.plan.sizing import Orders
+from gpuload.plan.state import State
+from gpuload.plan.steps import Place, Stepping
+
+
+@dataclass
+class _Run:
+    """The latest pass, and a pipeline whose next batch is the one after the last that it delivered."""
+
+    record: Pass
+    setting: Setting
+    pipeline: Pipeline | None = None
+
+    def place(self) -> Place:
+        return self.setting.stepping.settle(self.record.mark().place)
+
+    def stop(self) -> None:
+        pipeline, self.pipeline = self.pipeline, None
+        if pipeline:
+            pipeline.close()
+
+
+class Passes:
+    def __init__(self, parts: Parts) -> None:
+        self.cursor = Cursor(parts.options.steps)
+        self.tally = Tally()
+        self._parts = parts
+        self._adopted: State | None = None
+        self._run: _Run | None = None
+        self._made = self._started = 0  # the numbers of the newest iterator, and of the newest that has begun
+        self._warned: set[str] = set()
+        self._closed = False
+
+    def iterator(self) -> "_Iterator":
+        self.check_open()
+        self._made += 1
+        return _Iterator(self, self._made)
+
+    def state(self, rewind: int) -> State:
+        stepping = self._parts.stepping()
+        return self.cursor.state(stepping, self._orders(stepping), rewind)
+
+    def restore(self, where: State | int) -> None:
+        self.check_open()
+        self._end_run()
+        self.cursor.restore(where)
+        if isinstance(where, State):
+            self._adopted = where
+
+    def close(self) -> None:
+        self._closed = True
+        self._end_run()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise UsageError(
+                "This loader is closed: close() was called, or its `with` block has ended. Make a new one; it "
+                "can take this one's state_dict()."
+            )
+
+    def begin(self, iterator: int) -> _Run:
+        if iterator < self._started:
+            raise self._stale()
+        self.check_open()
+        options, stepping = self._parts.options, self._parts.stepping()
+        rank = world.rank(options.rank, stepping.world_size)
+        setting = Setting(stepping, self._orders(stepping), rank, choose_device(options.device))
+        before, run = self._run, _Run(self.cursor.begin(stepping, setting.orders), setting)
+        if before and before.setting == setting and before.place() == run.place():
+            run.pipeline, before.pipeline = before.pipeline, None
+        self._end_run()
+        self._run, self._started = run, iterator
+        self.tally.begin_pass()
+        return run
+
+    def caution(self, run: _Run) -> None:
+        stepping = run.setting.stepping
+        messages = list(cautions(run.setting, run.place(), self._parts.index.extent))
+        if stepping.world_size > 1 and self.cursor.skipped_steps() and not self.cursor.uses_set_epoch:
+            messages.append(
+                "The last pass was abandoned, and this one takes the next epoch. Unless every rank did the same, "
+                "they now disagree and rows will repeat. Call loader.set_epoch(epoch) before each pass."
+            )
+        if dropped := self.cursor.stranded(stepping):
+            messages.append(
+                f"The last {dropped} samples of the restored epoch are dropped: they cannot be dealt to "
+                f"{stepping.world_size} ranks without an empty batch. Pass pad_last=True to keep them."
+            )
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                warn(message)
+
+    def take(self, run: _Run) -> Batch:
+        if run is not self._run:
+            raise self._stale()
+        record = run.record
+        if record.delivered >= record.length:
+            record.exhausted = True
+            raise StopIteration
+        try:
+            if not run.pipeline or run.pipeline.pid != os.getpid():  # threads do not survive a fork
+                run.pipeline = self._parts.start(run.setting, run.place(), self.tally)
+            batch = run.pipeline.take()
+            record.delivered += 1
+        except BaseException:
+            run.stop()  # another next() starts afresh from the cursor, so nothing is skipped
+            raise
+        return batch
+
+    def _stale(self) -> UsageError:
+        self.check_open()
+        return UsageError(
+            "This iterator is stale: a newer pass over its loader has begun, or the loader was restored. A loader "
+            "has one pass at a time, so make a second loader to read two at once."
+        )
+
+    def _orders(self, stepping: Stepping) -> Orders:
+        order, extent, size = self._parts.options.order, self._parts.index.extent, stepping.world_size
+        if state := self._adopted:
+            return order.restored(extent, size, state.order, state.mark.place.epoch)
+        return order.fresh(extent, size)
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            run.stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        cursor = copy.deepcopy(self.cursor)
+        cursor.abandon()  # the copy has no iterators
+        return vars(self) | {"cursor": cursor, "tally": None, "_run": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, tally=Tally())
+
+
+class _Iterator:
+    """One pass. It fixes its start at its first batch."""
+
+    def __init__(self, passes: Passes, number: int) -> None:
+        self._passes, self._number = passes, number
+        self._run: _Run | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._run is None:
+            self._run = self._passes.begin(self._number)
+            self._passes.caution(self._run)
+        elif self._run.record.exhausted:
+            raise StopIteration
+        return self._passes.take(self._run)
+
+    def __del__(self) -> None:
+        if run := self._run:
+            run.record.dropped = True
+            if run.record.delivered < run.record.length < math.inf:  # the next pass starts elsewhere
+                run.stop()

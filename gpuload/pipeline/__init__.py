@@ -1,0 +1,1 @@
+"""From chunks to batches, ahead of the training loop: prefetch, gather and statistics."""

@@ -1,0 +1,73 @@
+"""The training thread's end of a pipeline: it only takes batches from a queue."""
+
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import TypeVar
+
+from gpuload.device.base import Fence
+from gpuload.errors import UsageError
+from gpuload.pipeline.gather import Batch
+from gpuload.pipeline.producer import Job, Producer
+
+T = TypeVar("T")
+
+_STOP_SECONDS = 10  # loads stop within a block; this only bounds a read that the file system never answers
+
+
+class Pipeline:
+    """One rank's endless run of batches from some place on. It stops when closed, dropped or at exit."""
+
+    def __init__(self, job: Job) -> None:
+        self.pid = os.getpid()
+        self._tally = job.tally
+        self._producer = Producer(job)
+        self._batches: deque[tuple[Batch, int]] = deque()
+        self._fence: Fence | None = None
+        self._started = False
+        thread = threading.Thread(target=self._producer.run, name="gpuload-producer", daemon=True)
+        thread.start()
+        self.close = weakref.finalize(self, _stop, self._producer, thread, self.pid)
+
+    def take(self) -> Batch:
+        if not self._batches:
+            self._wait()
+        if self._fence:
+            self._fence()
+        batch, size = self._batches.popleft()
+        self._tally.delivered(size)
+        return batch
+
+    def _wait(self) -> None:
+        tally, ready = self._tally, self._producer.ready
+        future, for_load = _timed(ready.get, ready.empty())
+        try:
+            (batches, sizes, self._fence), for_gather = _timed(future.result, not future.done())
+        except CancelledError:
+            raise UsageError(
+                "The loader was closed or restored while this iterator waited for a batch."
+            ) from None
+        self._batches = deque(zip(batches, sizes, strict=True))
+        self._producer.taken()
+        tally.waited_for_load += for_load
+        tally.waited_for_gather += for_gather
+        if not self._started:
+            self._started = True
+            tally.startup += for_load + for_gather
+
+
+def _timed(call: Callable[[], T], waits: bool) -> tuple[T, float]:
+    start = time.perf_counter()
+    return call(), (time.perf_counter() - start) * waits
+
+
+def _stop(producer: Producer, thread: threading.Thread, pid: int) -> None:
+    if os.getpid() == pid:  # a forked child has none of the threads
+        producer.stop()
+        # The garbage collector may run this on one of the threads that it would wait for.
+        if not threading.current_thread().name.startswith("gpuload-"):
+            thread.join(_STOP_SECONDS)

@@ -1,0 +1,165 @@
+"""The thread that keeps loads and gathers ahead of training. It only decides; pools do the work."""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from gpuload.columns.layout import Layout
+from gpuload.decode.blocks import Loaded, Piece
+from gpuload.decode.choose import Load
+from gpuload.device.base import Device
+from gpuload.pipeline.gather import Gathered, gather
+from gpuload.pipeline.resident import Resident
+from gpuload.pipeline.stats import Tally
+from gpuload.pipeline.store import Store
+from gpuload.pipeline.threads import Threads
+from gpuload.plan.order import Span, Window
+from gpuload.plan.schedule import Chunk
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that a pipeline needs. Nothing here refers to the loader, so dropping that stops it."""
+
+    chunks: Iterator[Chunk]
+    piece_of: Callable[[Span], Piece]
+    layout: Layout
+    device: Device
+    load: Load
+    load_threads: int
+    load_bytes: float  # small pieces are loaded together, up to this
+    gather_threads: int
+    depth: int  # chunks gathered ahead of the one being delivered
+    budget: float  # bytes of blocks
+    tally: Tally
+
+
+class Producer:
+    def __init__(self, job: Job) -> None:
+        self.ready: SimpleQueue[Future[Gathered]] = SimpleQueue()  # in order of delivery
+        self._job = job
+        self._stop = threading.Event()
+        # Other threads change nothing here; they queue a call. SimpleQueue.put is safe even in a finalizer.
+        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._loaders = Threads("gpuload-load", job.load_threads, job.device.attach, self._stop)
+        self._gatherers = Threads("gpuload-gather", job.gather_threads, job.device.attach, self._stop)
+        self._planned: deque[Chunk] = deque()
+        self._planned_bytes = 0.0
+        self._current: dict[int, Window] = {}  # by lane, at the far end of the plan
+        self._current_epoch = -1
+        self._resident: Resident | None = None
+        self._undelivered = self._gathering = 0
+
+    def taken(self) -> None:
+        """The training thread has taken a chunk from `ready`."""
+        self._calls.put(self._make_room)
+
+    def stop(self) -> None:
+        self._calls.put(self._stop.set)
+
+    def run(self) -> None:
+        job = self._job
+        self._store = Store(
+            job.piece_of, self._submit_load, job.layout.block_bytes, job.budget, job.load_bytes
+        )
+        last: Future[Gathered] = Future()
+        try:
+            while not self._stop.is_set():
+                if not self._calls.empty() or not (self._start_gather() or self._plan()):
+                    self._calls.get()()
+            last.cancel()
+        except BaseException as error:
+            last.set_exception(error)
+        self.ready.put(last)
+        self._gatherers.join()  # first, since the chunks before a failure are still delivered
+        self._stop.set()
+        self._loaders.join()
+        vars(self).update(
+            _store=None, _resident=None, _job=None
+        )  # free the blocks without the garbage collector
+        while not self._calls.empty():
+            self._calls.get()
+
+    def _plan(self) -> bool:
+        """Look one chunk further ahead, if that may start a load."""
+        if self._planned and (
+            self._store.is_full
+            or self._planned_bytes >= self._job.budget
+            or self._planned[-1].epoch > self._planned[0].epoch + 1
+        ):
+            return False
+        chunk = next(self._job.chunks)
+        self._planned.append(chunk)
+        self._planned_bytes += sum(chunk.sizes) * self._job.layout.block_bytes
+        self._store.hold(chunk.windows)
+        # A lane keeps its window until it moves on, even through chunks that take nothing from it.
+        current = {} if chunk.epoch != self._current_epoch else self._current
+        current = current | {window.lane: window for window in chunk.windows}
+        self._store.hold(current.values())
+        self._store.release(self._current.values())
+        self._current, self._current_epoch = current, chunk.epoch
+        self._store.start_loads()
+        return True
+
+    def _start_gather(self) -> bool:
+        if not self._planned or self._undelivered >= self._job.depth:
+            return False
+        chunk = self._planned[0]
+        if not self._resident or self._resident.windows != chunk.windows:
+            self._resident = None
+            if not self._gathering:  # else memory is about to come free
+                self._store.start_loads(chunk.windows)
+            if not all(map(self._store.is_ready, chunk.windows)):
+                return False
+            self._resident = Resident(
+                chunk.windows, list(map(self._store.blocks, chunk.windows)), self._job.layout
+            )
+        self._planned.popleft()
+        self._planned_bytes -= sum(chunk.sizes) * self._job.layout.block_bytes
+        self._undelivered += 1
+        self._gathering += 1
+        future = self._gatherers.submit(functools.partial(_gather, self._job, chunk, self._resident))
+        self._when_done(future, lambda _: self._gathered(chunk))
+        self.ready.put(future)
+        return True
+
+    def _gathered(self, chunk: Chunk) -> None:
+        self._gathering -= 1
+        if self._resident and not (self._planned and self._planned[0].windows == self._resident.windows):
+            self._resident = None
+        self._store.release(chunk.windows)
+        self._store.start_loads()
+
+    def _make_room(self) -> None:
+        self._undelivered -= 1
+
+    def _submit_load(self, pieces: list[Piece], after: Future[Loaded] | None) -> Future[Loaded]:
+        future = self._loaders.submit(functools.partial(_load, self._job, pieces, after, self._stop))
+        self._when_done(future, self._store.finish)
+        return future
+
+    def _when_done(self, future: Future[Any], call: Callable[[Future[Any]], object]) -> None:
+        calls = self._calls
+        future.add_done_callback(lambda done: calls.put(functools.partial(call, done)))
+
+
+def _load(job: Job, pieces: list[Piece], after: Future[Loaded] | None, stop: threading.Event) -> Loaded:
+    if after:
+        after.exception()  # waits
+    loaded = job.load(pieces, stop)
+    job.tally.worked(loaded.seconds, len(pieces), loaded.decoders)
+    return loaded
+
+
+def _gather(job: Job, chunk: Chunk, resident: Resident) -> Gathered:
+    start = time.perf_counter()
+    with job.device.stage("gather"):
+        gathered = gather(chunk, resident, job.layout, job.device)
+    job.tally.worked({"gather": time.perf_counter() - start})
+    return gathered

@@ -1,0 +1,77 @@
+"""The tables that tell kernels where the samples of some windows lie."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuload.columns.layout import Dense, Layout, Lists
+from gpuload.decode.blocks import Block
+from gpuload.device.base import Buffer, Device
+from gpuload.device.cpu import CPU
+from gpuload.plan.order import Window, edges_of
+from gpuload_kernels import tables as t
+from gpuload_kernels.order import bijection
+
+_GUIDE_ENTRIES = 32  # a segment
+
+
+class Resident:
+    """Consecutive chunks mostly share their windows, and so one of these. It keeps their blocks alive."""
+
+    def __init__(
+        self, windows: Sequence[Window], blocks: Sequence[list[list[Block]]], layout: Layout
+    ) -> None:
+        self.windows = windows
+        self.blocks: list[Block] = []  # by segment
+        rows, sizes = [], []
+        for window, pieces in zip(windows, blocks, strict=True):
+            for span, own in zip(window.spans, pieces, strict=True):
+                for block in own:
+                    start, stop = max(span.start, block.start), min(span.stop, block.start + block.rows)
+                    if start < stop:
+                        self.blocks.append(block)
+                        rows.append(start - block.start)
+                        sizes.append(stop - start)
+        edges = edges_of(np.array(sizes))
+        starts = edges_of(np.array([window.size for window in windows]))
+        assert edges[-1] == starts[-1], "the blocks do not cover their windows"
+        self._shift = (int(edges[-1]) // (_GUIDE_ENTRIES * len(sizes))).bit_length()
+
+        dense = [number for number, output in enumerate(layout.outputs) if isinstance(output, Dense)]
+        planes = [
+            [buffer.address for number in dense for buffer in block.parts[number][:2] if buffer]
+            for block in self.blocks
+        ]
+        self._host = {
+            "windows": np.array([(*bijection(w.size, w.key), start) for w, start in zip(windows, starts)]),  # noqa: B905
+            "segments": np.stack([edges, [*rows, 0]], axis=1),
+            "guide": edges.searchsorted(np.arange(0, edges[-1], 1 << self._shift), "right") - 1,
+            "firsts": np.array([block.first for block in self.blocks]),
+            "planes": np.array(planes, np.int64).T,  # the values and masks of the dense outputs, in order
+        }
+        self._tables: dict[tuple[str, bool], Buffer] = {}
+        self.lists = {
+            number: self._list_tables(number)
+            for number, out in enumerate(layout.outputs)
+            if isinstance(out, Lists)
+        }
+
+    def address(self, name: str, device: Device) -> int:
+        key = (name, device.on_host)
+        if key not in self._tables:  # two threads may both upload it, and both then use the one that is kept
+            self._tables.setdefault(key, device.upload(Buffer.of(self._host[name])))
+        return self._tables[key].address
+
+    def pick(self, runs: Buffer, slots: int, device: Device = CPU) -> Buffer:
+        """Run index: the segment and row of each slot."""
+        picks, table = device.empty(8 * slots), device.upload(runs)
+        count = runs.nbytes // (8 * t.RUN_FIELDS) - 1
+        tables = (self.address(name, device) for name in ("windows", "segments", "guide"))
+        device.kernels.index(picks.address, slots, table.address, count, *tables, self._shift)
+        return picks
+
+    def _list_tables(self, number: int) -> tuple[Buffer, Buffer]:
+        """By segment, the addresses of a list output's offsets and of its values."""
+        parts = [block.parts[number] for block in self.blocks]
+        offsets = [part.offsets.address for part in parts if part.offsets]
+        return Buffer.of(np.array(offsets)), Buffer.of(np.array([part.values.address for part in parts]))

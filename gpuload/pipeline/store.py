@@ -1,0 +1,121 @@
+"""The blocks that a rank holds: loaded in order of first need, under a byte budget, and dropped after use."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from gpuload.decode.blocks import Block, Loaded, Piece
+from gpuload.plan.order import Span, Window
+
+# Starts a load, which must not begin before the given one has ended.
+Submit = Callable[[list[Piece], Future[Loaded] | None], Future[Loaded]]
+
+
+@dataclass(eq=False)
+class _Slot:
+    piece: Piece
+    nbytes: float
+    windows: int = 0
+    load: Future[Loaded] | None = None
+    blocks: list[Block] | None = None
+
+
+class Store:
+    """Windows share a piece's blocks, so data that fits the budget is decoded once for all epochs."""
+
+    def __init__(
+        self,
+        piece_of: Callable[[Span], Piece],
+        submit: Submit,
+        sample_bytes: float,
+        budget: float,
+        load_bytes: float,
+    ) -> None:
+        self._piece_of, self._submit = piece_of, submit
+        self._sample_bytes, self._budget, self._load_bytes = sample_bytes, budget, load_bytes
+        self._slots: dict[Piece, _Slot] = {}
+        self._windows: dict[Window, list[_Slot]] = {}
+        self._holds = Counter[Window]()
+        self._waiting: deque[_Slot] = deque()
+        self._loading: dict[Future[Loaded], list[_Slot]] = {}
+        self._unfinished: dict[tuple[object, ...], Future[Loaded]] = {}  # by where each loading piece stops
+        self._used = 0.0
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self._waiting)
+
+    def hold(self, windows: Iterable[Window]) -> None:
+        for window in windows:
+            self._holds[window] += 1
+            if window not in self._windows:
+                self._windows[window] = [self._hold(self._piece_of(span)) for span in window.spans]
+
+    def release(self, windows: Iterable[Window]) -> None:
+        for window in windows:
+            self._holds[window] -= 1
+            if self._holds[window]:
+                continue
+            del self._holds[window]
+            for slot in self._windows.pop(window):
+                slot.windows -= 1
+                if not slot.windows:
+                    self._used -= self._slots.pop(slot.piece).nbytes
+
+    def start_loads(self, needed: Iterable[Window] = ()) -> None:
+        """Start the loads that fit the budget, and those of `needed` even if they do not."""
+        forced = {slot for window in needed for slot in self._windows[window]} if self._waiting else set()
+        while self._waiting:
+            slots, nbytes = [], 0.0
+            for slot in self._waiting:
+                if slots and (
+                    nbytes + slot.nbytes > self._load_bytes or (slots[0] in forced) != (slot in forced)
+                ):
+                    break
+                slots.append(slot)
+                nbytes += slot.nbytes
+            if self._used + nbytes > self._budget and slots[0] not in forced:
+                return
+            self._used += nbytes
+            self._start(slots)
+
+    def finish(self, load: Future[Loaded]) -> None:
+        """Take over a finished load's blocks. A failed load stays with its slots, and raises when it is needed."""
+        slots = self._loading.pop(load)
+        self._unfinished.pop(_end(slots[-1].piece), None)
+        if not load.cancelled() and not load.exception():
+            for slot, blocks in zip(slots, load.result().blocks, strict=True):
+                slot.load, slot.blocks = None, blocks
+
+    def is_ready(self, window: Window) -> bool:
+        for slot in self._windows[window]:
+            if slot.blocks is None:
+                if slot.load and slot.load not in self._loading:
+                    slot.load.result()
+                return False
+        return True
+
+    def blocks(self, window: Window) -> list[list[Block]]:
+        """For each span of a ready window, the blocks of its piece."""
+        return [slot.blocks or [] for slot in self._windows[window]]
+
+    def _hold(self, piece: Piece) -> _Slot:
+        if piece not in self._slots:
+            self._slots[piece] = _Slot(piece, (piece.stop - piece.start) * self._sample_bytes)
+            self._waiting.append(self._slots[piece])
+        self._slots[piece].windows += 1
+        return self._slots[piece]
+
+    def _start(self, slots: list[_Slot]) -> None:
+        pieces = [self._waiting.popleft().piece for _ in slots]
+        # The pieces of a large row group take turns with one reader; side by side each would read from the top.
+        before = self._unfinished.get((pieces[0].file, pieces[0].group, pieces[0].start))
+        load = self._submit(pieces, before)
+        self._loading[load], self._unfinished[_end(pieces[-1])] = slots, load
+        for slot in slots:
+            slot.load = load
+
+
+def _end(piece: Piece) -> tuple[object, ...]:
+    return piece.file, piece.group, piece.stop

@@ -1,0 +1,52 @@
+"""A pool of daemon threads.
+
+Not ThreadPoolExecutor: at exit that runs all its queued work before anything can cancel it.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Threads:
+    """Runs jobs in order of submission, and cancels those that have not started once `stop` is set."""
+
+    def __init__(self, name: str, most: int, attach: Callable[[], None], stop: threading.Event) -> None:
+        self._name, self._most, self._attach, self._stop = name, most, attach, stop
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, job))
+        if len(self._threads) < self._most:
+            self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
+            self._threads[-1].start()
+        return future
+
+    def join(self) -> None:
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        attached = False
+        while item := self._jobs.get():
+            future, job = item
+            try:
+                if self._stop.is_set():
+                    future.cancel()
+                    continue
+                if not attached:
+                    self._attach()
+                    attached = True
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+            finally:
+                del item, future, job  # an idle thread must not keep blocks alive

@@ -1,0 +1,75 @@
+"""From the options, some of them left to defaults or given in bytes, to an Order."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpuload.errors import StateError
+from gpuload.plan.order import Order, Shuffle
+
+_AUTO_SHARDS, _AUTO_LEAST, _AUTO_MOST = 8, 256 * 10**6, 2 * 10**9
+
+
+class Bytes(int):
+    """A window given in decoded bytes rather than samples."""
+
+
+class Extent(NamedTuple):
+    """The size of a data set, over all its columns."""
+
+    samples: int
+    shards: int  # that are not empty
+    largest_shard: int
+    decoded_bytes: int
+
+    def samples_in(self, nbytes: int) -> int:
+        return max(1, nbytes * self.samples // max(1, self.decoded_bytes))
+
+
+class Orders(NamedTuple):
+    """The order of each epoch: `first` up to and including epoch `until`, and `later` from there."""
+
+    first: Order
+    until: int
+    later: Order
+
+    def of(self, epoch: int) -> Order:
+        return self.first if epoch <= self.until else self.later
+
+
+@dataclass(frozen=True)
+class OrderOptions:
+    """What the user asked for. None is a default, which a saved state may override."""
+
+    shuffle: Shuffle | None
+    seed: int | None
+    lanes: int | None
+    window: int | None
+
+    def fresh(self, extent: Extent, world_size: int) -> Orders:
+        order = Order(self.shuffle or False, self.seed or 0, *self._sizes(extent, world_size))
+        return Orders(order, 0, order)
+
+    def restored(self, extent: Extent, world_size: int, saved: Order, epoch: int) -> Orders:
+        """`saved` throughout, unless explicit lanes or an explicit window take over after `epoch`."""
+        lanes, window = self._sizes(extent, world_size)
+        if (self.lanes is None or lanes == saved.lanes) and (self.window is None or window == saved.window):
+            return Orders(saved, epoch, saved)
+        return Orders(saved, epoch, Order(saved.shuffle, saved.seed, lanes, window))
+
+    def check_agrees(self, saved: Order) -> None:
+        for name, given, found in (("shuffle", self.shuffle, saved.shuffle), ("seed", self.seed, saved.seed)):
+            if given is not None and given != found:
+                raise StateError(
+                    f"The state was saved with {name}={found!r}, but this loader was given {name}={given!r}. "
+                    f"Pass {name}={found!r}, or leave it out."
+                )
+
+    def _sizes(self, extent: Extent, world_size: int) -> tuple[int, int]:
+        if self.window is None:
+            window = -(-_AUTO_SHARDS * extent.samples // extent.shards)
+            window = min(max(window, extent.samples_in(_AUTO_LEAST)), extent.samples_in(_AUTO_MOST))
+            if self.lanes:
+                window = max(window // self.lanes, min(extent.largest_shard, window))
+        else:
+            window = extent.samples_in(self.window) if isinstance(self.window, Bytes) else self.window
+        return self.lanes or (1 if extent.samples <= window else world_size), window

@@ -1,0 +1,105 @@
+"""The saved state, and its format. docs/order.md describes it for users."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from gpuload.errors import StateError, listed
+from gpuload.plan.order import Order
+from gpuload.plan.steps import Place
+
+VERSION = 1
+_KEYS = ("version", "fingerprint", "shuffle", "seed", "lanes", "window", "epoch", "position", "extra")
+
+
+class Mark(NamedTuple):
+    """A place in the data, and the same place as `taken` steps into pass `number`."""
+
+    place: Place
+    number: int
+    taken: int
+
+
+class Identity(NamedTuple):
+    """Which data a state belongs to. The fingerprint decides; the rest says what changed."""
+
+    fingerprint: str
+    files: int
+    samples: int
+    names: str  # a digest of the relative paths
+
+
+@dataclass(frozen=True)
+class State:
+    order: Order
+    mark: Mark
+    steps: float | None  # the option, in which the mark's pass is counted
+
+    def dump(self, data: Identity) -> dict[str, Any]:
+        extra: dict[str, Any] = {"files": data.files, "samples": data.samples, "names": data.names}
+        if self.steps is not None:
+            steps = "endless" if self.steps == math.inf else self.steps
+            extra |= {"steps": steps, "pass": self.mark.number, "taken": self.mark.taken}
+        return {
+            "version": VERSION,
+            "fingerprint": data.fingerprint,
+            **asdict(self.order),
+            **self.mark.place._asdict(),
+            "extra": json.dumps(extra),
+        }
+
+    @classmethod
+    def parse(cls, saved: object, data: Identity) -> "State":
+        if not isinstance(saved, Mapping):
+            raise _not_a_state(f"it is a {type(saved).__name__}")
+        if "version" in saved and _whole(saved, "version", 1) > VERSION:
+            raise StateError(
+                f"The state has format version {saved['version']}, and this gpuload reads up to {VERSION}. "
+                "Upgrade gpuload."
+            )
+        if missing := [key for key in _KEYS if key not in saved]:
+            raise _not_a_state(f"it lacks {listed(missing)}")
+        try:
+            extra = dict(json.loads(saved["extra"]))
+        except (TypeError, ValueError) as error:
+            raise _not_a_state("'extra' is not a JSON object") from error
+        if saved["fingerprint"] != data.fingerprint:
+            raise StateError(
+                f"The state was saved for other data: {_difference(extra, data)}. Its position would mean other "
+                "rows here. Load it over the original files, or start an epoch on this data with set_epoch()."
+            )
+        if not isinstance(saved["shuffle"], bool) and saved["shuffle"] != "local":
+            raise _not_a_state(f"'shuffle' is {saved['shuffle']!r}")
+        sizes = _whole(saved, "lanes", 1), _whole(saved, "window", 1)
+        order = Order(saved["shuffle"], _whole(saved, "seed", -math.inf), *sizes)
+        place = Place(_whole(saved, "epoch"), _whole(saved, "position", 0, data.samples))
+        if "steps" not in extra:
+            return cls(order, Mark(place, place.epoch, 0), None)
+        steps = math.inf if extra["steps"] == "endless" else _whole(extra, "steps", 1)
+        return cls(order, Mark(place, _whole(extra, "pass"), _whole(extra, "taken")), steps)
+
+
+def _not_a_state(why: str) -> StateError:
+    return StateError(
+        f"This is not a loader's state: {why}. Pass what Loader.state_dict() returned, unchanged."
+    )
+
+
+def _whole(saved: Mapping[str, Any], key: str, least: float = 0, most: float = math.inf) -> int:
+    value = saved.get(key)
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
+        raise _not_a_state(f"{key!r} is {value!r}")
+    return value
+
+
+def _difference(then: Mapping[str, Any], now: Identity) -> str:
+    if (then.get("files"), then.get("samples")) != (now.files, now.samples):
+        return (
+            f"that had {then.get('files')!r} files and {then.get('samples')!r} rows, and this has {now.files} "
+            f"files and {now.samples} rows"
+        )
+    if then.get("names") != now.names:
+        return "the files have other names"
+    return "the files have the same names, but other sizes or row groups"

@@ -1,0 +1,208 @@
+"""The CPU's loops: tiled, prefetching and free of the GIL, so that threads run them side by side."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuload_kernels import tables as t
+from gpuload_kernels.cells import cell, convert, is_valid, row_start
+from gpuload_kernels.jit import cpu_loop, shared
+from gpuload_kernels.memory import pointer, size_of, table_row
+from gpuload_kernels.order import feistel, locate, pick, span_room
+from gpuload_kernels.simd import SIDE, copy_bytes, prefetch, transpose
+
+_TILE = 256  # rows that are transposed at a time, so that their output stays in cache
+_AHEAD = 24  # rows between a prefetch and its use
+
+
+@shared
+def _convert_all(source: Any, target: Any, count: int, mode: int, cast: t.Cast) -> bool:
+    fits = True
+    for i in range(count):
+        target[i], fit = convert(source[i], mode, cast)
+        fits &= fit
+    return fits
+
+
+@cpu_loop
+def _pack_run(column: Any, start: int, count: int, target: int, mask: int, cast: t.Cast, size: int) -> int:
+    """Write `count` consecutive values of `column`, `size` bytes each at the source; return any problem."""
+    out = pointer(target, type(cast.fill))
+    problem = t.FINE
+    fits = False
+    if start >= 0:
+        # Nulls are converted with the rest and then overwritten, which lets these loops vectorise.
+        source = pointer(column[t.VALUES] + start * size, type(cast.low))
+        if cast.mode == t.EXACT:
+            fits = _convert_all(source, out, count, t.EXACT, cast)
+        elif cast.mode == t.TO_FLOAT:
+            fits = _convert_all(source, out, count, t.TO_FLOAT, cast)
+        else:
+            fits = _convert_all(source, out, count, cast.mode, cast)
+    if fits and not mask:
+        validity, first, fill = column[t.VALIDITY], column[t.BIT] + start, cast.fill
+        valid = True
+        for i in range(count if validity else 0):
+            here = is_valid(validity, first + i)
+            out[i] = out[i] if here else fill
+            valid &= here
+        return t.FINE if valid or cast.has_fill else t.UNFILLED_NULL
+    for i in range(count):  # what did not fit may have been junk under a null
+        out[i], valid, wrong = cell(column, start, i, cast)
+        problem = max(problem, wrong)
+        if mask:
+            pointer(mask, np.uint8)[i] = valid
+    return problem
+
+
+@cpu_loop
+def pack_vectors(
+    columns: int, count: int, rows: int, target: int, mask: int, row_width: int, problems: int, cast: t.Cast
+) -> None:
+    """Copy each column's rows of WIDTH values to their PLACE in rows of `row_width` at `target`."""
+    source_size, size = size_of(cast.low), size_of(cast.fill)
+    found = pointer(problems, np.int64)
+    for c in range(count):
+        column = table_row(columns, c, t.COLUMN_FIELDS)
+        one_run = column[t.WIDTH] == row_width and not column[t.STARTS]
+        run = column[t.WIDTH] * (rows if one_run else 1)
+        for row in range(1 if one_run else rows):
+            at = row * row_width + column[t.PLACE]
+            flags = mask + at if mask else 0
+            wrong = _pack_run(
+                column, row_start(column, row), run, target + at * size, flags, cast, source_size
+            )
+            found[c] = max(found[c], wrong)
+
+
+@shared
+def _scatter(target: int, row_width: int, source: int, count: int, like: Any) -> None:
+    out, values = pointer(target, type(like)), pointer(source, type(like))
+    for i in range(count):
+        out[i * row_width] = values[i]
+
+
+@cpu_loop
+def pack_scalars(
+    columns: int, count: int, rows: int, target: int, mask: int, row_width: int, problems: int, cast: t.Cast
+) -> None:
+    """As `pack_vectors`, for columns of WIDTH 1 in order of PLACE: a transposition."""
+    source_size, size = size_of(cast.low), size_of(cast.fill)
+    plain = cast.mode == t.EXACT and source_size == size and not mask
+    found = pointer(problems, np.int64)
+    scratch = np.empty(SIDE * 8 + (SIDE * 8 + 1) * _TILE, np.uint8)
+    base = np.int64(scratch.ctypes.data)
+    lines, staged = pointer(base, np.int64), base + SIDE * 8
+    flags = staged + SIDE * 8 * _TILE if mask else 0
+    side = min(SIDE, count)
+    for top in range(0, rows, _TILE):
+        height = min(_TILE, rows - top)
+        for group in range(0, count, SIDE):
+            left = min(group, count - side)  # the last group overlaps the one before, to stay square
+            for i in range(side):
+                column = table_row(columns, left + i, t.COLUMN_FIELDS)
+                if plain and not column[t.VALIDITY]:
+                    lines[i] = column[t.VALUES] + top * size
+                    continue
+                lines[i] = staged + i * 8 * _TILE
+                wrong = _pack_run(column, top, height, lines[i], flags, cast, source_size)
+                found[left + i] = max(found[left + i], wrong)
+                if mask:
+                    _scatter(mask + top * row_width + column[t.PLACE], row_width, flags, height, np.uint8(0))
+            first = table_row(columns, left, t.COLUMN_FIELDS)[t.PLACE]
+            last = table_row(columns, left + side - 1, t.COLUMN_FIELDS)[t.PLACE]
+            turned = height - height % SIDE if side == SIDE and last - first == SIDE - 1 else 0
+            for row in range(0, turned, SIDE):
+                corner = target + ((top + row) * row_width + first) * size
+                transpose(corner, row_width * size, lines, row * size, cast.fill)
+            for i in range(side):
+                at = (top + turned) * row_width + table_row(columns, left + i, t.COLUMN_FIELDS)[t.PLACE]
+                _scatter(target + at * size, row_width, lines[i] + turned * size, height - turned, cast.fill)
+    scratch[0] = 0  # numba frees an array after its last use
+
+
+@cpu_loop
+def index(
+    picks: int, slots: int, runs: int, count: int, windows: int, segments: int, guide: int, shift: int
+) -> None:
+    """Write a pick for each of the `slots` that the `count` runs fill."""
+    for r in range(count):
+        run = table_row(runs, r, t.RUN_FIELDS)
+        window = table_row(windows, run[t.RUN_WINDOW], t.WINDOW_FIELDS)
+        start, length = run[t.RUN_START], run[t.RUN_FIELDS + t.RUN_SLOT] - run[t.RUN_SLOT]
+        out = table_row(picks, run[t.RUN_SLOT], 1)
+        low_bits, highs, key, key_step = (
+            window[t.LOW_BITS],
+            window[t.HIGHS],
+            window[t.KEY],
+            window[t.KEY_STEP],
+        )
+        for i in range(length):  # apart from the walk and the search, this vectorises
+            out[i] = feistel(start + i, low_bits, highs, key, key_step) if low_bits else start + i
+        for i in range(length):
+            out[i] = pick(out[i], window, segments, guide, shift)
+
+
+@cpu_loop
+def number(picks: int, slots: int, real: int, firsts: int, target: int) -> None:
+    """Write each pick's number in stored order, and -1 from slot `real` on."""
+    picked, first, out = pointer(picks, np.int64), pointer(firsts, np.int64), pointer(target, np.int64)
+    for i in range(slots):
+        out[i] = locate(picked[i], first, 1) if i < real else -1
+
+
+@shared
+def _copy_rows(picked: Any, slots: int, bases: Any, target: int, row_bytes: int) -> None:
+    ahead = _AHEAD if row_bytes <= 256 else 4
+    reach = min(row_bytes, 512)  # the hardware follows on from there
+    for i in range(slots):
+        soon = locate(picked[min(i + ahead, slots - 1)], bases, row_bytes)
+        prefetch(soon)
+        if row_bytes > 8:
+            for line in range((soon | 63) + 1, soon + reach, 64):
+                prefetch(line)
+        copy_bytes(target + i * row_bytes, locate(picked[i], bases, row_bytes), row_bytes)
+
+
+@cpu_loop
+def gather_rows(picks: int, slots: int, outputs: int, count: int, sources: int, segments: int) -> None:
+    """Copy the picked rows of `count` outputs. `sources` has a row an output, and an address a segment."""
+    picked = pointer(picks, np.int64)
+    for o in range(count):
+        output, bases = table_row(outputs, o, t.OUTPUT_FIELDS), table_row(sources, o, segments)
+        target, row_bytes = output[t.TARGET], output[t.ROW_BYTES]
+        if row_bytes == 1:  # a constant size makes the copy one move
+            _copy_rows(picked, slots, bases, target, 1)
+        elif row_bytes == 4:
+            _copy_rows(picked, slots, bases, target, 4)
+        elif row_bytes == 8:
+            _copy_rows(picked, slots, bases, target, 8)
+        else:
+            _copy_rows(picked, slots, bases, target, row_bytes)
+
+
+@cpu_loop
+def find_spans(picks: int, slots: int, offsets: int, values: int, size: int, spans: int) -> None:
+    """Write each picked list's address and length. Always on the host, which must know ragged shapes."""
+    picked, tables, bases = pointer(picks, np.int64), pointer(offsets, np.int64), pointer(values, np.int64)
+    for i in range(slots):
+        prefetch(locate(picked[min(i + _AHEAD, slots - 1)], tables, 8))
+        edges, span = pointer(locate(picked[i], tables, 8), np.int64), table_row(spans, i, t.SPAN_FIELDS)
+        span[t.SPAN_SOURCE] = bases[picked[i] >> t.ROW_BITS] + edges[0] * size
+        span[t.SPAN_LENGTH] = edges[1] - edges[0]
+
+
+@cpu_loop
+def gather_spans(spans: int, slots: int, target: int, padding: Any, pad_left: bool) -> None:
+    """Copy each span to its start, and fill the rest of its room with `padding`, which gives the type."""
+    size = size_of(padding)
+    for i in range(slots):
+        soon = table_row(spans, min(i + 4, slots - 1), t.SPAN_FIELDS)
+        for line in range(0, min(soon[t.SPAN_LENGTH] * size, 512), 64):
+            prefetch(soon[t.SPAN_SOURCE] + line)
+        span = table_row(spans, i, t.SPAN_FIELDS)
+        values_at, padding_at, spare = span_room(span, pad_left)
+        copy_bytes(target + values_at * size, span[t.SPAN_SOURCE], span[t.SPAN_LENGTH] * size)
+        out = pointer(target + padding_at * size, type(padding))
+        for j in range(spare):
+            out[j] = padding

@@ -1,0 +1,63 @@
+"""CPU instructions that numba has no name for."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+SIDE = 8  # of the square that `transpose` turns
+
+_I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start fetching the cache line at `address`. Any address is safe."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), _I32(0), _I32(3), _I32(1)])
+        return context.get_dummy_value()
+
+    return types.none(types.int64), lower
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """memcpy; a constant `count` becomes plain moves."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        cgutils.raw_memcpy(builder, *(builder.inttoptr(a, _BYTES) for a in args[:2]), args[2], 1)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, types.int64), lower
+
+
+@intrinsic
+def transpose(typing: Any, target: Any, row_bytes: Any, sources: Any, skip: Any, like: Any) -> Any:
+    """Read SIDE elements at each address `sources[i] + skip`, and write them as column i of SIDE rows."""
+    vector = ir.VectorType(ir.IntType(like.bitwidth), SIDE)
+    half = SIDE // 2
+    zips = [
+        ir.VectorType(_I32, SIDE)([first + i // 2 + i % 2 * SIDE for i in range(SIDE)]) for first in (0, half)
+    ]
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def at(base: Any, offset: Any) -> Any:
+            return builder.inttoptr(builder.add(base, offset), vector.as_pointer())
+
+        target, row_bytes, sources, skip, _ = args
+        lines = [
+            builder.load(at(builder.load(builder.gep(sources, [_I64(i)])), skip), align=1)
+            for i in range(SIDE)
+        ]
+        for _ in range(SIDE.bit_length() - 1):
+            lines = [builder.shuffle_vector(lines[i], lines[i + half], z) for i in range(half) for z in zips]
+        for i, line in enumerate(lines):
+            builder.store(line, at(target, builder.mul(row_bytes, _I64(i))), align=1)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, sources, types.int64, like), lower

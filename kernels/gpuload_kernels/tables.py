@@ -1,0 +1,44 @@
+"""The fields of the row-major int64 tables that kernels read, and the other values that callers pass."""
+
+from typing import Any, NamedTuple
+
+# pack: one row an input column. VALIDITY is an Arrow bitmap or 0, and BIT is the first value's place in it.
+# STARTS is 0, or the address of each row's first value number (-1 for a null row). WIDTH is the values a row,
+# and PLACE is where they go in the output row.
+VALUES, VALIDITY, BIT, STARTS, WIDTH, PLACE, COLUMN_FIELDS = range(7)
+
+# index: a run is consecutive samples of one window that fill consecutive slots. A last row closes the table.
+RUN_SLOT, RUN_START, RUN_WINDOW, RUN_FIELDS = range(4)
+
+# index: one row a window. The first five fields are those of `order.bijection`; the windows lie end to end.
+SIZE, LOW_BITS, HIGHS, KEY, KEY_STEP, WINDOW_START, WINDOW_FIELDS = range(7)
+
+# index: a segment is the part of one block that lies in a window. A last row closes the table.
+# The guide gives the segment at every multiple of 2**shift.
+SEGMENT_START, SEGMENT_ROW, SEGMENT_FIELDS = range(3)
+
+# gather_rows: one row an output buffer.
+TARGET, ROW_BYTES, OUTPUT_FIELDS = range(3)
+
+# gather_spans: one row a slot, counted in elements but for the address. A last row closes the table.
+SPAN_SOURCE, SPAN_LENGTH, SPAN_START, SPAN_FIELDS = range(4)
+
+# A pick is what index gives for a slot: the segment above these bits, the row of its block in them.
+ROW_BITS = 36
+ROW_MASK = (1 << ROW_BITS) - 1
+
+# How pack converts. EXACT cannot fail; the 16-bit floats are written as uint16.
+EXACT, TO_INTEGER, TO_BOOL, TO_FLOAT, TO_FLOAT16, TO_BFLOAT16 = range(6)
+
+# What pack reports for each column.
+FINE, UNFILLED_NULL, MISFIT = range(3)
+
+
+class Cast(NamedTuple):
+    """One conversion. The types of `low` and `fill` are those that pack reads and writes."""
+
+    mode: int
+    low: Any
+    high: Any
+    fill: Any
+    has_fill: bool
