@@ -10,7 +10,7 @@ from gpuload.checks import shown_size
 from gpuload.columns.layout import Layout
 from gpuload.dataset.index import ShardIndex
 from gpuload.decode.choose import Load, choose_load
-from gpuload.device.base import Device
+from gpuload.device.choose import install_hint, open_device, why_staged
 from gpuload.errors import MemoryLimitError
 from gpuload.options import Options
 from gpuload.pipeline.prefetch import Pipeline
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 # The current window and the next, and a little of the one after, so that loads do not pause between windows.
 _WINDOWS_HELD = 2.25
 _MOST_GATHER_THREADS = 4  # more only contend for the GIL and the memory bus
-_QUEUE_BYTES = 64 << 20
+_QUEUE_BYTES = 48 << 20
+_KEPT_FOR_CHUNKS = 80 << 20
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Setting:
     stepping: Stepping
     orders: Orders
     rank: int
-    device: Device
+    gpu: int | None
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,19 @@ class Parts:
         options = self.options
         size = self.stepping(options.world_size or 1).world_size
         if options.memory_limit and (options.world_size or not options.order.lanes):
-            self._fitting_bytes(
-                [options.order.fresh(self.index.extent, size).first], size, options.memory_limit
-            )
+            order = options.order.fresh(self.index.extent, size).first
+            self._check_fits(self._window_bytes([order], size), options.memory_limit)
 
     def start(self, setting: Setting, place: Place, tally: Tally) -> Pipeline:
-        options, layout, device = self.options, self.layout, setting.device
+        options, layout = self.options, self.layout
         size, orders = setting.stepping.world_size, [setting.orders.of(place.epoch), setting.orders.later]
+        window_bytes = self._window_bytes(orders, size)
+        device = open_device(
+            setting.gpu,
+            keep=min(options.memory_limit or math.inf, _WINDOWS_HELD * window_bytes) + _KEPT_FOR_CHUNKS,
+        )
         limit = options.memory_limit or device.free_bytes()
-        window_bytes = self._fitting_bytes(orders, size, limit)
+        self._check_fits(window_bytes, limit)
 
         workers = options.workers or world.share_of_cores()
         if self.cluster:
@@ -93,6 +98,7 @@ class Parts:
             device=device,
             load=load,
             load_threads=load_threads,
+            loads_are_local=not self.cluster,
             load_bytes=load_bytes,
             gather_threads=gather_threads,
             depth=max(2, min(gather_threads + 2, int(_QUEUE_BYTES / chunk_bytes))),
@@ -101,11 +107,11 @@ class Parts:
         )
         return Pipeline(job)
 
-    def _fitting_bytes(self, orders: list[Order], world_size: int, limit: int) -> float:
-        """The bytes in one window of each of a rank's lanes, which must be within `limit`."""
-        needed = (
-            max(_held(order, self.index.extent, world_size) for order in orders) * self.layout.block_bytes
-        )
+    def _window_bytes(self, orders: list[Order], world_size: int) -> float:
+        """The bytes in one window of each of a rank's lanes."""
+        return max(_held(order, self.index.extent, world_size) for order in orders) * self.layout.block_bytes
+
+    def _check_fits(self, needed: float, limit: int) -> None:
         if needed > limit:
             given = self.options.memory_limit
             room = f"memory_limit is {shown_size(limit)}" if given else f"only {shown_size(limit)} is free"
@@ -113,7 +119,6 @@ class Parts:
                 f"This rank's current windows take about {shown_size(needed)}, but {room}. Lower shuffle_window "
                 f"or lanes, load fewer or narrower columns{', or raise memory_limit' if given else ''}."
             )
-        return needed
 
 
 def _held(order: Order, extent: Extent, world_size: int) -> int:
@@ -124,6 +129,8 @@ def _held(order: Order, extent: Extent, world_size: int) -> int:
 def cautions(setting: Setting, place: Place, extent: Extent) -> Iterator[str]:
     """What a user should be told about a pass from `place`."""
     order, size = setting.orders.of(place.epoch), setting.stepping.world_size
+    if setting.gpu is not None and (why := why_staged()):
+        yield f"Batches are made on the CPU and then copied to the GPU ({why}). To go faster: {install_hint()}."
     if order.shuffle and extent.largest_shard > order.window:
         yield (
             f"A row group of {extent.largest_shard:,} rows is larger than the window of {order.window:,} samples, "

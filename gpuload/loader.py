@@ -14,8 +14,8 @@ from gpuload.columns.resolve import Columns, resolve
 from gpuload.dataset.dataset import Dataset
 from gpuload.errors import DataError, UnsupportedError, listed
 from gpuload.options import Options, refuse_unknown
-from gpuload.pipeline.gather import Batch
 from gpuload.passes import Passes
+from gpuload.pipeline.gather import Batch
 from gpuload.pipeline.stats import Stats
 from gpuload.plan.state import State
 from gpuload.storage.listing import Source

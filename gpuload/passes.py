@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from gpuload import world
 from gpuload.assembly import Parts, Setting, cautions
-from gpuload.device.choose import choose_device
+from gpuload.device.choose import find_device
 from gpuload.errors import UsageError, warn
 from gpuload.pipeline.gather import Batch
 from gpuload.pipeline.prefetch import Pipeline
@@ -80,7 +80,7 @@ class Passes:
         self.check_open()
         options, stepping = self._parts.options, self._parts.stepping()
         rank = world.rank(options.rank, stepping.world_size)
-        setting = Setting(stepping, self._orders(stepping), rank, choose_device(options.device))
+        setting = Setting(stepping, self._orders(stepping), rank, find_device(options.device))
         before, run = self._run, _Run(self.cursor.begin(stepping, setting.orders), setting)
         if before and before.setting == setting and before.place() == run.place():
             run.pipeline, before.pipeline = before.pipeline, None

@@ -16,7 +16,7 @@ from gpuload.decode.blocks import Loaded, Piece
 from gpuload.decode.footers import Footers
 from gpuload.decode.load import Clock, HostLoad, uploaded
 from gpuload.device.base import Device
-from gpuload.device.cpu import CPU
+from gpuload.device.cpu import CpuDevice
 from gpuload.errors import ClusterError, OptionTypeError
 
 _POLL_SECONDS = 0.1
@@ -35,7 +35,7 @@ class Cluster:
         self._client: Any = client
         if client.scheduler is None:
             raise ClusterError("The Dask client is closed. Pass one that is connected.")
-        self.address: str = client.scheduler.address
+        self.address = str(client.scheduler.address)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_client": None, "address": self.address}
@@ -116,4 +116,4 @@ def _worker_decoder() -> ArrowDecoder:
 
 
 def _load_on_worker(layout: Layout, pieces: list[Piece]) -> Loaded:
-    return HostLoad(layout, CPU, _worker_decoder())(pieces, Event())
+    return HostLoad(layout, CpuDevice(), _worker_decoder())(pieces, Event())

@@ -1,7 +1,6 @@
 """The numeric types, by name, and the kernels' description of a conversion between two of them."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -37,12 +36,11 @@ def storage(dtype: str) -> np.dtype[Any]:
 def stored(value: object, dtype: str) -> Any:
     """`value` as kernels hold a `dtype`, or None if it is not a number that fits."""
     number: Any = value.item() if isinstance(value, np.generic) else value
-    if not isinstance(number, numbers.Real):
+    if not isinstance(number, int | float):
         return None
     if dtype not in FLOATS:
         low, high = _limits(dtype)
-        whole = low <= float(number) <= high + 1 and number == math.floor(number)
-        return storage(dtype).type(number) if whole and low <= math.floor(number) <= high else None
+        return storage(dtype).type(number) if low <= number <= high and number == int(number) else None
     if _limits(dtype)[1] < abs(number) < math.inf:
         return None
     if dtype == "bfloat16":

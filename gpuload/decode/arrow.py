@@ -15,7 +15,7 @@ from gpuload.decode.footers import Footers
 from gpuload.errors import DataError
 from gpuload.plan.order import edges_of
 
-_READ_BUFFER = 1 << 20  # a column; without one, pyarrow reads each column chunk whole
+_READ_BUFFER = 64 << 10  # a column; without one, pyarrow reads each column chunk whole
 
 
 @dataclass

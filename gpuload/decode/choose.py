@@ -10,7 +10,7 @@ from gpuload.decode.blocks import Loaded, Piece
 from gpuload.decode.footers import Footers
 from gpuload.decode.load import HostLoad
 from gpuload.device.base import Device
-from gpuload.device.choose import install_hint, missing
+from gpuload.device.choose import install_hint, missing, why_staged
 from gpuload.errors import DeviceError
 
 # A load gives up early, with CancelledError, once the event is set.
@@ -25,7 +25,7 @@ def choose_load(layout: Layout, device: Device, decoder: str, lanes: int) -> Loa
     if device.name == "cpu":
         why: str | None = "it decodes on a GPU, and this loader's device is the CPU"
     else:
-        why = missing("numba_cuda", "cupy", "pylibcudf", "gpuload.decode.gpu_load")
+        why = why_staged() or missing("pylibcudf", "gpuload.decode.gpu_load")
     if not why:
         from gpuload.decode.gpu_load import GpuLoad
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from threading import Event
+from typing import Any
 
 from gpuload.columns.layout import Layout, Numbers, Objects, Source
 from gpuload.decode.arrow import ArrowDecoder, unpack
 from gpuload.decode.blocks import Block, Loaded, Part, Piece
 from gpuload.decode.pack import Packer
 from gpuload.device.base import Device
-from gpuload.device.cpu import CPU
 from gpuload.storage.files import reading
 
 # A block should still be in cache when it is packed, yet be worth the Python spent on each of its columns.
-_BLOCK_BYTES, _COLUMN_BYTES = 4 << 20, 256 << 10
+_BLOCK_BYTES, _COLUMN_BYTES = 4 << 20, 512 << 10
 
 
 class Clock:
@@ -62,11 +62,11 @@ class HostLoad:
         block_bytes = max(_BLOCK_BYTES, self._device.load_bytes, _COLUMN_BYTES * len(sources))
         batches = self._decoder.read(piece, names, text, max(1, int(block_bytes / self._layout.block_bytes)))
         blocks: list[Block] = []
-        start, packer = piece.start, Packer(CPU)
+        start, packer = piece.start, Packer(self._device.host)
         with reading(piece.file, piece.group):
             while not stop.is_set():
                 with clock("decode"):
-                    batch = next(batches, False)
+                    batch: Any = next(batches, False)
                 if batch is False:
                     return blocks
                 if batch is None or not len(batch):

@@ -28,7 +28,7 @@ class Packer:
         if output.padding and output.padding.length and not output.padding.truncate:
             _check_longest(output, values, output.padding.length, piece)
         count, offsets = int(values.offsets[-1]), Buffer.of(values.offsets)
-        if _is_ready(output, values):
+        if self._can_keep(output, values):
             return Part(Buffer(values.address, count * output.itemsize, values.owner), None, offsets)
         part = Part(self._device.empty(count * output.itemsize), None, offsets)
         self._launch(output, output.groups[0], [values], [None], count, 1, part, piece)
@@ -57,7 +57,7 @@ class Packer:
                     self._starts(*row, piece)
                     for row in zip(members, group.sources, group.widths, strict=True)
                 ]
-            if not output.mask and not starts[0] and _is_ready(output, members[0]):
+            if not output.mask and not starts[0] and self._can_keep(output, members[0]):
                 return Part(Buffer(members[0].address, count * output.itemsize, members[0].owner))
             if part is None:
                 mask = self._device.empty(count) if output.mask else None
@@ -112,10 +112,15 @@ class Packer:
         if group.cast.mode not in (t.EXACT, t.TO_BOOL) or (may_be_null and not group.cast.has_fill):
             self._unchecked.append((problems, output, group, piece))
 
+    def _can_keep(self, output: Numbers, values: Values) -> bool:
+        """Whether the decoder's own buffer will do.
 
-def _is_ready(output: Numbers, values: Values) -> bool:
-    """Whether the decoder's own buffer will do."""
-    return len(output.sources) == 1 and output.sources[0].dtype == output.dtype and not values.validity
+        Not on the host: there a copy into reused memory is cheaper than the fresh pages the decoder would need.
+        """
+        as_it_is = (
+            len(output.sources) == 1 and output.sources[0].dtype == output.dtype and not values.validity
+        )
+        return as_it_is and not self._device.on_host
 
 
 def _check_longest(output: Lists, values: Values, length: int, piece: Piece) -> None:

@@ -49,6 +49,10 @@ class Device(Protocol):
     chunk_bytes: int  # how much to gather in one go
     load_bytes: int  # how much to decode in one go
 
+    @property
+    def host(self) -> "Device":
+        """Where the host's share of the work is done."""
+
     def attach(self) -> None:
         """Prepare the calling thread. Each of the loader's threads calls this before anything else."""
 

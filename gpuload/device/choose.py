@@ -1,15 +1,14 @@
 """From the `device` option to a device, importing CUDA libraries only once a GPU is to be used."""
 
-import functools
 import importlib
 import re
 
 import torch
 
 from gpuload.device.base import Device
-from gpuload.device.cpu import CPU
+from gpuload.device.cpu import CpuDevice
 from gpuload.device.staged import StagedDevice
-from gpuload.errors import DeviceError, OptionError, warn
+from gpuload.errors import DeviceError, OptionError
 
 
 def device_name(option: object) -> str:
@@ -20,9 +19,10 @@ def device_name(option: object) -> str:
     return "cpu" if name.startswith("cpu") else name
 
 
-def choose_device(name: str) -> Device:
+def find_device(name: str) -> int | None:
+    """The GPU that the option means now, or None for the CPU."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return CPU
+        return None
     if not torch.cuda.is_available():
         why = (
             "torch sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
@@ -36,7 +36,7 @@ def choose_device(name: str) -> Device:
         raise DeviceError(
             f"device={name!r} cannot be had: torch sees {torch.cuda.device_count()} GPUs, from 0."
         )
-    return _gpu(index)
+    return index
 
 
 def missing(*modules: str) -> str | None:
@@ -54,14 +54,17 @@ def install_hint() -> str:
     return f'pip install ".[cuda{major}]" in a clone of gpuload'
 
 
-@functools.cache
-def _gpu(index: int) -> Device:
-    """One for the process, since torch keeps freed memory for the stream that it was used on."""
-    if why := missing("numba_cuda", "gpuload.device.cuda"):
-        warn(
-            f"Batches are made on the CPU and then copied to the GPU ({why}). To go faster: {install_hint()}."
-        )
-        return StagedDevice(index)
+def open_device(index: int | None, keep: float) -> Device:
+    """A device for one pipeline, whose host memory is reused as long as it comes to at most `keep` bytes."""
+    if index is None:
+        return CpuDevice(keep)
+    if why_staged():
+        return StagedDevice(index, keep)
     from gpuload.device.cuda import CudaDevice
 
-    return CudaDevice(index)
+    return CudaDevice(index, keep)
+
+
+def why_staged() -> str | None:
+    """Why CUDA kernels cannot be used, if they cannot."""
+    return missing("numba_cuda", "cupy", "gpuload.device.cuda")

@@ -1,18 +1,19 @@
 """The CPU: host memory, and kernels that run on the calling thread."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import psutil
-import pyarrow as pa
 import torch
 from numpy.typing import DTypeLike, NDArray
+from torch.utils.dlpack import from_dlpack
 
 from gpuload.device.base import Buffer, Fence, Shape
+from gpuload.device.pool import Pool
 from gpuload_kernels import cpu
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -22,8 +23,15 @@ class CpuDevice:
     name = "cpu"
     on_host = True
     kernels: Any = cpu
-    chunk_bytes = 4 << 20
+    chunk_bytes = 16 << 20
     load_bytes = 4 << 20
+
+    def __init__(self, keep: float = 0) -> None:
+        self._pool = Pool(keep)
+
+    @property
+    def host(self) -> Self:
+        return self
 
     def attach(self) -> None:
         pass
@@ -39,8 +47,7 @@ class CpuDevice:
         return free
 
     def empty(self, nbytes: int) -> Buffer:
-        # Arrow's pool hands back pages that were just freed, where malloc would fault in fresh ones.
-        return Buffer.of(np.frombuffer(pa.allocate_buffer(nbytes), np.uint8))
+        return Buffer.of(self._pool.take(nbytes))
 
     def upload(self, host: Buffer) -> Buffer:
         return host
@@ -50,16 +57,15 @@ class CpuDevice:
 
     def export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> tuple[list[torch.Tensor], Any]:
         flat = buffer.owner.reshape(-1).view("int16" if dtype == "bfloat16" else dtype)
-        tensors, start = [], 0
-        for shape in shapes:
-            # One DLPack call each: views of one tensor would share a version counter and be saved whole.
-            stop = start + math.prod(shape)
-            tensors.append(torch.from_dlpack(flat[start:stop].reshape(shape).__dlpack__()))
+        arrays, start = list[NDArray[Any]](), 0
+        for shape, run in itertools.groupby(shapes):
+            count = len(list(run))
+            stop = start + count * math.prod(shape)
+            arrays.extend(flat[start:stop].reshape(count, *shape))
             start = stop
+        # One DLPack call each: views of one tensor would share a version counter and be saved whole.
+        tensors = [from_dlpack(array.__dlpack__()) for array in arrays]
         return [tensor.view(torch.bfloat16) for tensor in tensors] if dtype == "bfloat16" else tensors, None
 
     def fence(self, tokens: list[Any]) -> Fence | None:
         return None
-
-
-CPU = CpuDevice()

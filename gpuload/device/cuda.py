@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpuload.device.base import Buffer
+from gpuload.device.cpu import CpuDevice
 from gpuload.device.stream import Stream
 from gpuload_kernels.cuda import Kernels
 
@@ -16,6 +17,10 @@ class CudaDevice(Stream):
     kernels: Any = None
     chunk_bytes = 16 << 20
     load_bytes = 128 << 20  # small reads starve cuDF
+
+    def __init__(self, index: int, keep: float) -> None:
+        super().__init__(index)
+        self.host = CpuDevice(keep)
 
     def attach(self) -> None:
         super().attach()

@@ -12,7 +12,8 @@ from gpuload.device.stream import Stream
 
 
 class StagedDevice(CpuDevice):
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, keep: float) -> None:
+        super().__init__(keep)
         self._gpu = Stream(index)
         self.name = self._gpu.name
 

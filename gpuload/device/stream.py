@@ -6,22 +6,29 @@ leaves the stream, and `fence` covers that.
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from gpuload.device.base import Buffer, Fence, Shape
+
+
+@functools.cache
+def _stream_of(index: int) -> torch.cuda.Stream:
+    """One for the process, since torch keeps freed memory for the stream that it was used on."""
+    return torch.cuda.Stream(index)
 
 
 class Stream:
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
         self.index = index
-        self.stream = torch.cuda.Stream(index)
+        self.stream = _stream_of(index)
 
     def attach(self) -> None:
         # Not the context managers: on leaving, they would switch a new thread to GPU 0 and make a context there.
@@ -55,9 +62,7 @@ class Stream:
         flat = buffer.owner.view(kind) if buffer.nbytes else torch.empty(0, dtype=kind, device=self.name)
         slices = flat.split([math.prod(shape) for shape in shapes])
         # A bare capsule, since the DLPack protocol would order the streams once for every tensor.
-        tensors = [
-            torch.from_dlpack(to_dlpack(s.view(shape))) for s, shape in zip(slices, shapes, strict=True)
-        ]
+        tensors = [from_dlpack(to_dlpack(s.view(shape))) for s, shape in zip(slices, shapes, strict=True)]
         return tensors, buffer.owner
 
     def fence(self, tokens: list[Any]) -> Fence | None:

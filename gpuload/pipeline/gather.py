@@ -20,7 +20,6 @@ from gpuload.columns.batches import (
 from gpuload.columns.casts import as_bits, storage
 from gpuload.columns.layout import Dense, Layout, Lists, Objects, Padding, shown
 from gpuload.device.base import Buffer, Device, Fence, Shape
-from gpuload.device.cpu import CPU
 from gpuload.errors import DataError
 from gpuload.pipeline.resident import Resident
 from gpuload.plan.order import Ints, edges_of, expand
@@ -69,7 +68,7 @@ class _Gather:
 
     @functools.cached_property
     def _host_picks(self) -> Buffer:
-        return self._resident.pick(Buffer.of(self._chunk.runs), self._slots)
+        return self._resident.pick(Buffer.of(self._chunk.runs), self._slots, self._device.host)
 
     @functools.cached_property
     def _picks(self) -> Buffer:
@@ -110,7 +109,7 @@ class _Gather:
         spans = np.zeros((self._slots + 1, t.SPAN_FIELDS), np.int64)
         offsets, values = self._resident.lists[number]
         picks = self._host_picks.address
-        CPU.kernels.find_spans(
+        self._device.host.kernels.find_spans(
             picks, self._slots, offsets.address, values.address, output.itemsize, spans.ctypes.data
         )
         return self._padded(spans, output, output.padding) if output.padding else self._ragged(spans, output)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
 from gpuload.columns.layout import Layout
 from gpuload.decode.blocks import Loaded, Piece
@@ -33,6 +33,7 @@ class Job:
     device: Device
     load: Load
     load_threads: int
+    loads_are_local: bool  # then they share the cores with gathers
     load_bytes: float  # small pieces are loaded together, up to this
     gather_threads: int
     depth: int  # chunks gathered ahead of the one being delivered
@@ -45,8 +46,8 @@ class Producer:
         self.ready: SimpleQueue[Future[Gathered]] = SimpleQueue()  # in order of delivery
         self._job = job
         self._stop = threading.Event()
-        # Other threads change nothing here; they queue a call. SimpleQueue.put is safe even in a finalizer.
-        self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        # Other threads change nothing here; they post what has happened, which is safe even in a finalizer.
+        self._events: SimpleQueue[Future[Any] | Literal["taken", "stop"]] = SimpleQueue()
         self._loaders = Threads("gpuload-load", job.load_threads, job.device.attach, self._stop)
         self._gatherers = Threads("gpuload-gather", job.gather_threads, job.device.attach, self._stop)
         self._planned: deque[Chunk] = deque()
@@ -54,25 +55,25 @@ class Producer:
         self._current: dict[int, Window] = {}  # by lane, at the far end of the plan
         self._current_epoch = -1
         self._resident: Resident | None = None
-        self._undelivered = self._gathering = 0
+        self._gathering: dict[Future[Gathered], Chunk] = {}
+        self._undelivered = 0
+        self._store = Store(job.piece_of, job.layout.block_bytes, job.budget, job.load_bytes)
 
     def taken(self) -> None:
         """The training thread has taken a chunk from `ready`."""
-        self._calls.put(self._make_room)
+        self._events.put("taken")
 
     def stop(self) -> None:
-        self._calls.put(self._stop.set)
+        self._events.put("stop")
 
     def run(self) -> None:
-        job = self._job
-        self._store = Store(
-            job.piece_of, self._submit_load, job.layout.block_bytes, job.budget, job.load_bytes
-        )
         last: Future[Gathered] = Future()
         try:
             while not self._stop.is_set():
-                if not self._calls.empty() or not (self._start_gather() or self._plan()):
-                    self._calls.get()()
+                if not self._events.empty() or not (
+                    self._start_gather() or self._start_load() or self._plan()
+                ):
+                    self._handle(self._events.get())
             last.cancel()
         except BaseException as error:
             last.set_exception(error)
@@ -80,11 +81,21 @@ class Producer:
         self._gatherers.join()  # first, since the chunks before a failure are still delivered
         self._stop.set()
         self._loaders.join()
-        vars(self).update(
-            _store=None, _resident=None, _job=None
-        )  # free the blocks without the garbage collector
-        while not self._calls.empty():
-            self._calls.get()
+        while (
+            not self._events.empty()
+        ):  # a future in there refers back to it, which would need the garbage collector
+            self._events.get()
+        del self._store, self._resident, self._job, self._loaders, self._gatherers
+
+    def _handle(self, event: Future[Any] | str) -> None:
+        if event == "stop":
+            self._stop.set()
+        elif isinstance(event, str):
+            self._undelivered -= 1
+        elif event in self._gathering:
+            self._gathered(self._gathering.pop(event))
+        else:
+            self._store.finish(event)
 
     def _plan(self) -> bool:
         """Look one chunk further ahead, if that may start a load."""
@@ -104,7 +115,6 @@ class Producer:
         self._store.hold(current.values())
         self._store.release(self._current.values())
         self._current, self._current_epoch = current, chunk.epoch
-        self._store.start_loads()
         return True
 
     def _start_gather(self) -> bool:
@@ -113,8 +123,6 @@ class Producer:
         chunk = self._planned[0]
         if not self._resident or self._resident.windows != chunk.windows:
             self._resident = None
-            if not self._gathering:  # else memory is about to come free
-                self._store.start_loads(chunk.windows)
             if not all(map(self._store.is_ready, chunk.windows)):
                 return False
             self._resident = Resident(
@@ -123,30 +131,31 @@ class Producer:
         self._planned.popleft()
         self._planned_bytes -= sum(chunk.sizes) * self._job.layout.block_bytes
         self._undelivered += 1
-        self._gathering += 1
         future = self._gatherers.submit(functools.partial(_gather, self._job, chunk, self._resident))
-        self._when_done(future, lambda _: self._gathered(chunk))
+        self._gathering[future] = chunk
+        future.add_done_callback(self._events.put)
         self.ready.put(future)
         return True
 
+    def _start_load(self) -> bool:
+        # Gathers go first: training waits for them, and they free memory that loads can use again.
+        working = self._store.loading + len(self._gathering) * self._job.loads_are_local
+        if working >= self._job.load_threads:
+            return False
+        # Going over the budget is the last resort, and a running gather may yet make room.
+        return self._store.start_load(
+            self._submit_load, self._planned[0].windows if self._planned and not self._gathering else ()
+        )
+
     def _gathered(self, chunk: Chunk) -> None:
-        self._gathering -= 1
         if self._resident and not (self._planned and self._planned[0].windows == self._resident.windows):
             self._resident = None
         self._store.release(chunk.windows)
-        self._store.start_loads()
-
-    def _make_room(self) -> None:
-        self._undelivered -= 1
 
     def _submit_load(self, pieces: list[Piece], after: Future[Loaded] | None) -> Future[Loaded]:
         future = self._loaders.submit(functools.partial(_load, self._job, pieces, after, self._stop))
-        self._when_done(future, self._store.finish)
+        future.add_done_callback(self._events.put)
         return future
-
-    def _when_done(self, future: Future[Any], call: Callable[[Future[Any]], object]) -> None:
-        calls = self._calls
-        future.add_done_callback(lambda done: calls.put(functools.partial(call, done)))
 
 
 def _load(job: Job, pieces: list[Piece], after: Future[Loaded] | None, stop: threading.Event) -> Loaded:

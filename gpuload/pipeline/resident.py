@@ -7,7 +7,6 @@ import numpy as np
 from gpuload.columns.layout import Dense, Layout, Lists
 from gpuload.decode.blocks import Block
 from gpuload.device.base import Buffer, Device
-from gpuload.device.cpu import CPU
 from gpuload.plan.order import Window, edges_of
 from gpuload_kernels import tables as t
 from gpuload_kernels.order import bijection
@@ -62,7 +61,7 @@ class Resident:
             self._tables.setdefault(key, device.upload(Buffer.of(self._host[name])))
         return self._tables[key].address
 
-    def pick(self, runs: Buffer, slots: int, device: Device = CPU) -> Buffer:
+    def pick(self, runs: Buffer, slots: int, device: Device) -> Buffer:
         """Run index: the segment and row of each slot."""
         picks, table = device.empty(8 * slots), device.upload(runs)
         count = runs.nbytes // (8 * t.RUN_FIELDS) - 1

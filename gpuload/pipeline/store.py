@@ -27,12 +27,11 @@ class Store:
     def __init__(
         self,
         piece_of: Callable[[Span], Piece],
-        submit: Submit,
         sample_bytes: float,
         budget: float,
         load_bytes: float,
     ) -> None:
-        self._piece_of, self._submit = piece_of, submit
+        self._piece_of = piece_of
         self._sample_bytes, self._budget, self._load_bytes = sample_bytes, budget, load_bytes
         self._slots: dict[Piece, _Slot] = {}
         self._windows: dict[Window, list[_Slot]] = {}
@@ -40,11 +39,16 @@ class Store:
         self._waiting: deque[_Slot] = deque()
         self._loading: dict[Future[Loaded], list[_Slot]] = {}
         self._unfinished: dict[tuple[object, ...], Future[Loaded]] = {}  # by where each loading piece stops
-        self._used = 0.0
+        self._held = self._used = 0.0  # the bytes of all slots, and of those whose load has started
+
+    @property
+    def loading(self) -> int:
+        return len(self._loading)
 
     @property
     def is_full(self) -> bool:
-        return bool(self._waiting)
+        """Whether the windows that are held already reach past the budget."""
+        return self._held > self._budget
 
     def hold(self, windows: Iterable[Window]) -> None:
         for window in windows:
@@ -61,24 +65,26 @@ class Store:
             for slot in self._windows.pop(window):
                 slot.windows -= 1
                 if not slot.windows:
-                    self._used -= self._slots.pop(slot.piece).nbytes
+                    del self._slots[slot.piece]
+                    self._held -= slot.nbytes
+                    self._used -= slot.nbytes
 
-    def start_loads(self, needed: Iterable[Window] = ()) -> None:
-        """Start the loads that fit the budget, and those of `needed` even if they do not."""
-        forced = {slot for window in needed for slot in self._windows[window]} if self._waiting else set()
-        while self._waiting:
-            slots, nbytes = [], 0.0
-            for slot in self._waiting:
-                if slots and (
-                    nbytes + slot.nbytes > self._load_bytes or (slots[0] in forced) != (slot in forced)
-                ):
-                    break
-                slots.append(slot)
-                nbytes += slot.nbytes
-            if self._used + nbytes > self._budget and slots[0] not in forced:
-                return
-            self._used += nbytes
-            self._start(slots)
+    def start_load(self, submit: Submit, needed: Iterable[Window]) -> bool:
+        """Start the next load if it fits the budget, or if one of the `needed` windows waits for it."""
+        if not self._waiting:
+            return False
+        slots, nbytes = list[_Slot](), 0.0
+        for slot in self._waiting:
+            nbytes += slot.nbytes
+            if slots and (nbytes > self._load_bytes or self._used + nbytes > self._budget):
+                break
+            slots.append(slot)
+        if self._used + slots[0].nbytes > self._budget and not any(
+            slots[0] in self._windows[w] for w in needed
+        ):
+            return False
+        self._start(submit, slots)
+        return True
 
     def finish(self, load: Future[Loaded]) -> None:
         """Take over a finished load's blocks. A failed load stays with its slots, and raises when it is needed."""
@@ -104,17 +110,19 @@ class Store:
         if piece not in self._slots:
             self._slots[piece] = _Slot(piece, (piece.stop - piece.start) * self._sample_bytes)
             self._waiting.append(self._slots[piece])
+            self._held += self._slots[piece].nbytes
         self._slots[piece].windows += 1
         return self._slots[piece]
 
-    def _start(self, slots: list[_Slot]) -> None:
+    def _start(self, submit: Submit, slots: list[_Slot]) -> None:
         pieces = [self._waiting.popleft().piece for _ in slots]
         # The pieces of a large row group take turns with one reader; side by side each would read from the top.
         before = self._unfinished.get((pieces[0].file, pieces[0].group, pieces[0].start))
-        load = self._submit(pieces, before)
+        load = submit(pieces, before)
         self._loading[load], self._unfinished[_end(pieces[-1])] = slots, load
         for slot in slots:
             slot.load = load
+            self._used += slot.nbytes
 
 
 def _end(piece: Piece) -> tuple[object, ...]:

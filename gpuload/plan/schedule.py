@@ -86,8 +86,8 @@ class _Cutter:
         line = np.array([*edges, len(lanes) * pitch])
 
         first = line.searchsorted(starts, "right") - 1
-        owner, number = expand(line.searchsorted(stops) - first)
-        window = first[owner] + number
+        owner, later = expand(line.searchsorted(stops) - first)
+        window = first[owner] + later
         starts, stops = np.maximum(starts[owner], line[window]), np.minimum(stops[owner], line[window + 1])
         used, place = np.unique(window, return_inverse=True)
 

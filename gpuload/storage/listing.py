@@ -50,14 +50,14 @@ def _local_path(entry: object) -> str:
         raise OptionTypeError(
             f"A source is a path to a file, a folder or a glob, or a list of them; got {type(entry).__name__}."
         )
-    protocol, path = split_protocol(path)
+    protocol, rest = split_protocol(path)
     if protocol not in (None, "file", "local"):
         raise OptionError(
             f"Only local files can be read, not {protocol + '://'!r} URLs. Copy or mount the data."
         )
-    if not path:
+    if not rest:
         raise PathError("The source is an empty string. Give a Parquet file, folder or glob.")
-    return os.path.expanduser(path)
+    return os.path.expanduser(str(rest))
 
 
 def _expand(path: str) -> list[str]:

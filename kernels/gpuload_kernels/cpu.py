@@ -11,8 +11,14 @@ from gpuload_kernels.memory import pointer, size_of, table_row
 from gpuload_kernels.order import feistel, locate, pick, span_room
 from gpuload_kernels.simd import SIDE, copy_bytes, prefetch, transpose
 
-_TILE = 256  # rows that are transposed at a time, so that their output stays in cache
-_AHEAD = 24  # rows between a prefetch and its use
+_TILE_BYTES = 128 << 10  # of output that is transposed at a time, so that it stays in cache
+_AHEAD = 64  # rows between a prefetch and its use
+
+
+@shared
+def _prefetch_all(address: int, nbytes: int) -> None:
+    for line in range(address & -64, address + nbytes, 64):
+        prefetch(line)
 
 
 @shared
@@ -90,21 +96,29 @@ def pack_scalars(
     source_size, size = size_of(cast.low), size_of(cast.fill)
     plain = cast.mode == t.EXACT and source_size == size and not mask
     found = pointer(problems, np.int64)
-    scratch = np.empty(SIDE * 8 + (SIDE * 8 + 1) * _TILE, np.uint8)
-    base = np.int64(scratch.ctypes.data)
+    tile = min(256, max(32, _TILE_BYTES // (row_width * size) & -SIDE))
+    scratch = np.empty(SIDE * 8 + (SIDE * 8 + 1) * tile, np.uint8)
+    base: Any = np.int64(scratch.ctypes.data)
     lines, staged = pointer(base, np.int64), base + SIDE * 8
-    flags = staged + SIDE * 8 * _TILE if mask else 0
+    flags = staged + SIDE * 8 * tile if mask else 0
     side = min(SIDE, count)
-    for top in range(0, rows, _TILE):
-        height = min(_TILE, rows - top)
+    for top in range(0, rows, tile):
+        height = min(tile, rows - top)
         for group in range(0, count, SIDE):
             left = min(group, count - side)  # the last group overlaps the one before, to stay square
             for i in range(side):
                 column = table_row(columns, left + i, t.COLUMN_FIELDS)
+                # Hundreds of short streams are too many for the hardware to follow.
+                ahead = left + i + SIDE
+                soon = table_row(columns, ahead % count, t.COLUMN_FIELDS)[t.VALUES]
+                _prefetch_all(soon + (top + ahead // count * tile) * source_size, tile * source_size)
+                _prefetch_all(
+                    target + ((top + tile) * row_width + column[t.PLACE] * tile) * size, tile * size
+                )
                 if plain and not column[t.VALIDITY]:
                     lines[i] = column[t.VALUES] + top * size
                     continue
-                lines[i] = staged + i * 8 * _TILE
+                lines[i] = staged + i * 8 * tile
                 wrong = _pack_run(column, top, height, lines[i], flags, cast, source_size)
                 found[left + i] = max(found[left + i], wrong)
                 if mask:
@@ -153,7 +167,7 @@ def number(picks: int, slots: int, real: int, firsts: int, target: int) -> None:
 
 @shared
 def _copy_rows(picked: Any, slots: int, bases: Any, target: int, row_bytes: int) -> None:
-    ahead = _AHEAD if row_bytes <= 256 else 4
+    ahead = _AHEAD if row_bytes <= 256 else 8
     reach = min(row_bytes, 512)  # the hardware follows on from there
     for i in range(slots):
         soon = locate(picked[min(i + ahead, slots - 1)], bases, row_bytes)

@@ -1,0 +1,90 @@
+"""The benchmark job for each workload, the yardstick that it is held against, and a check of what it delivers."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+
+import gpuload as gl
+from benchmarks.workloads import WORKLOADS
+
+THREADS = 2
+WINDOW_GROUPS = 8
+FEATURES: dict[str, dict[str, Any]] = {
+    "clicks": {"dense": gl.Stack("dense_*"), "cat": gl.Stack("cat_*")},
+    "tokens": {"input_ids": gl.Padded("input_ids")},
+    "vectors": {"vector": "vector"},
+    "wide": {"f": gl.Stack("f_*", dtype="float32", fill=0)},
+}
+
+
+def loader(name: str, source: gl.Dataset | Path, **options: Any) -> gl.Loader:
+    workload = WORKLOADS[name]
+    job = {
+        "columns": {"id": "id", "label": "label", **FEATURES[name]},
+        "shuffle": True,
+        "shuffle_window": WINDOW_GROUPS * workload.rows_per_group,
+        "workers": THREADS,
+        "device": "cpu",
+    }
+    return gl.Loader(source, workload.batch_size, **job | options)
+
+
+def decode_only(files: list[str]) -> Callable[[], int]:
+    """pyarrow reading every row group and doing nothing with it: memory-mapped, with the footers parsed."""
+    footers = {path: pq.read_metadata(path) for path in files}
+    groups = [(path, group) for path in files for group in range(footers[path].num_row_groups)]
+
+    def read(path: str, group: int) -> int:
+        file = pq.ParquetFile(path, metadata=footers[path], memory_map=True)
+        return len(file.read_row_group(group, use_threads=False))
+
+    def run() -> int:
+        with ThreadPoolExecutor(THREADS) as pool:
+            return sum(pool.map(read, *zip(*groups, strict=True)))
+
+    return run
+
+
+def verify(name: str, data: gl.Dataset, **options: Any) -> None:
+    """Fail unless an epoch holds every row once, with the values that pyarrow reads, each in its place."""
+    expected: dict[str, list[np.ndarray]] = {}
+    with loader(name, data, **options) as job:
+        for path in data.files:
+            table = pq.read_table(path)
+            for key, names in job.columns.items():
+                expected.setdefault(key, []).append(
+                    _digest(_as_matrix(table, names, name == "wide" and key == "f"))
+                )
+        digests = {key: np.concatenate(parts) for key, parts in expected.items()}
+        seen = np.zeros(len(data), np.int64)
+        for batch in job:
+            ids = batch["id"].cpu().numpy()
+            np.add.at(seen, ids, 1)
+            for key, wanted in digests.items():
+                tensor = batch[key] if isinstance(batch[key], torch.Tensor) else batch[key].values
+                if not np.array_equal(_digest(tensor.cpu().numpy().reshape(len(ids), -1)), wanted[ids]):
+                    raise SystemExit(f"{name}: {key!r} differs from what pyarrow reads")
+    if not (seen == 1).all():
+        raise SystemExit(f"{name}: {(seen == 0).sum()} rows are missing and {(seen > 1).sum()} repeated")
+
+
+def _as_matrix(table: Any, names: list[Any], narrow: bool) -> np.ndarray:
+    first = table[names[0]].combine_chunks()
+    if not hasattr(first, "flatten"):
+        matrix = np.stack([table[name].fill_null(0).to_numpy() for name in names], axis=1)
+        return matrix.astype(np.float32) if narrow else matrix
+    lengths, values = first.value_lengths().to_numpy(), first.flatten().to_numpy()
+    matrix = np.zeros((len(lengths), lengths.max()), values.dtype)
+    matrix[np.arange(lengths.max()) < lengths[:, None]] = values
+    return matrix
+
+
+def _digest(matrix: np.ndarray) -> np.ndarray:
+    """A number for each row that depends on every value's bits and column. Padding with zeros leaves it alone."""
+    weights = np.arange(1, 2 * matrix.shape[1], 2, dtype=np.uint64) ** np.uint64(3)
+    return matrix.view(f"u{matrix.itemsize}").astype(np.uint64) @ weights

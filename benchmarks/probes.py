@@ -1,0 +1,43 @@
+"""Measurements that need a process of their own: `python -m benchmarks.probes PROBE WORKLOAD FOLDER`."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import jobs
+
+
+def run(probe: str, name: str, folder: Path, env: dict[str, str] | None = None) -> float:
+    command = [sys.executable, "-m", "benchmarks.probes", probe, name, str(folder)]
+    output = subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, env=env, cwd=Path(__file__).parents[1]
+    )
+    return float(json.loads(output.stdout))
+
+
+def peak_bytes(name: str, folder: Path) -> float:
+    """Peak resident memory over an epoch, above what the imports took. Linux only."""
+    before = _status("VmRSS")
+    for _ in jobs.loader(name, folder):
+        pass
+    return _status("VmHWM") - before
+
+
+def first_batch(name: str, folder: Path) -> float:
+    """Seconds from before the files are listed until the first batch."""
+    start = time.perf_counter()
+    batches = iter(jobs.loader(name, folder))
+    next(batches)
+    return time.perf_counter() - start
+
+
+def _status(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+if __name__ == "__main__":
+    probe = {"peak_bytes": peak_bytes, "first_batch": first_batch}[sys.argv[1]]
+    print(probe(sys.argv[2], Path(sys.argv[3])))
