@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _WINDOWS_HELD = 2.25
 _MOST_GATHER_THREADS = 4  # more only contend for the GIL and the memory bus
 _QUEUE_BYTES = 48 << 20
-_KEPT_FOR_CHUNKS = 80 << 20
+_KEPT_FOR_CHUNKS = 56 << 20
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,7 @@ class Parts:
     def stepping(self, world_size: int | None = None) -> Stepping:
         options = self.options
         size = world_size or world.world_size(options.world_size)
-        return Stepping(
-            self.index.extent.samples, options.batch_size, size, options.drop_last, options.pad_last
-        )
+        return Stepping(self.index.extent.samples, options.batch_size, size, options.drop_last, options.pad_last)
 
     def check(self) -> None:
         """Refuse now what no launcher could put right."""

@@ -99,9 +99,7 @@ class Loader:
             cluster = Cluster(client)
         data = source if isinstance(source, Dataset) else Dataset(source)
         if not len(data):
-            raise DataError(
-                f"There are no rows in {listed(data.files, 3)}, so an epoch has no step. Check the source."
-            )
+            raise DataError(f"There are no rows in {listed(data.files, 3)}, so an epoch has no step. Check the source.")
         self._parts = Parts(data._index, resolve(columns, data._index.contents, fill), options, cluster)
         self._parts.check()
         self._passes = Passes(self._parts)
@@ -162,9 +160,7 @@ class Loader:
         """The batches in a whole pass."""
         options = self._parts.options
         if options.steps == math.inf:
-            raise UnsupportedError(
-                "An endless loader has no len(). Pass steps=n to have passes of n batches."
-            )
+            raise UnsupportedError("An endless loader has no len(). Pass steps=n to have passes of n batches.")
         stepping = self._parts.stepping()
         world.rank(options.rank, stepping.world_size)
         return int(options.steps or stepping.count())

@@ -8,6 +8,7 @@ from typing import Any
 from gpuload import checks
 from gpuload.device.choose import device_name
 from gpuload.errors import OptionError, OptionTypeError, did_you_mean
+from gpuload.plan.order import MOST_LANES
 from gpuload.plan.sizing import Bytes, OrderOptions
 
 # What users of torch's DataLoader and Petastorm are likely to pass.
@@ -56,19 +57,15 @@ class Options:
             workers=optional("workers", checks.whole, 1),
             memory_limit=optional("memory_limit", checks.byte_size),
         )
+        if (options.order.lanes or 0) > MOST_LANES:
+            raise OptionError(f"lanes must be at most {MOST_LANES:,}; the largest world size you will use is enough.")
         if options.drop_last and options.pad_last:
-            raise OptionError(
-                "drop_last and pad_last both say what to do with a short last step. Pass only one."
-            )
+            raise OptionError("drop_last and pad_last both say what to do with a short last step. Pass only one.")
         if options.world_size and (options.rank or 0) >= options.world_size:
-            raise OptionError(
-                f"rank={options.rank} must be below world_size={options.world_size}: ranks count from 0."
-            )
+            raise OptionError(f"rank={options.rank} must be below world_size={options.world_size}: ranks count from 0.")
         if options.decoder == "cudf" and (options.device == "cpu" or given["client"] is not None):
             other = "device='cpu'" if options.device == "cpu" else "client="
-            raise OptionError(
-                f"decoder='cudf' decodes on this rank's GPU, so it cannot go with {other}. Pass one."
-            )
+            raise OptionError(f"decoder='cudf' decodes on this rank's GPU, so it cannot go with {other}. Pass one.")
         return options
 
 

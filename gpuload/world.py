@@ -22,18 +22,14 @@ def rank(given: int | None, size: int) -> int:
     if given is None and size > 1:
         given, launched = _launched()
         if launched != size:
-            raise OptionError(
-                f"world_size={size} is not the launcher's, which is {launched}. Pass rank= as well."
-            )
+            raise OptionError(f"world_size={size} is not the launcher's, which is {launched}. Pass rank= as well.")
         if given is None:
             raise UsageError(
                 f"WORLD_SIZE is {size}, but this process has no rank yet. Wait until the launcher has started "
                 "before you call len() or iterate, or pass rank= and world_size=."
             )
     if not 0 <= (given or 0) < size:
-        raise OptionError(
-            f"rank {given} is not in a world of size {size}. Ranks count from 0; check world_size=."
-        )
+        raise OptionError(f"rank {given} is not in a world of size {size}. Ranks count from 0; check world_size=.")
     return given or 0
 
 
@@ -53,7 +49,5 @@ def _launched() -> tuple[int | None, int]:
 def _variable(name: str) -> int | None:
     text = os.environ.get(name, "").strip()
     if text and not text.isdecimal():
-        raise OptionError(
-            f"The environment variable {name} is {text!r}. Set it to a whole number, or unset it."
-        )
+        raise OptionError(f"The environment variable {name} is {text!r}. Set it to a whole number, or unset it.")
     return int(text) if text else None

@@ -75,16 +75,12 @@ def _named(columns: object) -> Mapping[str, object]:
         )
     if isinstance(columns, Mapping):
         if wrong := [key for key in columns if not isinstance(key, str)]:
-            raise OptionTypeError(
-                f"The keys of columns name outputs, so they must be strings; got {wrong[0]!r}."
-            )
+            raise OptionTypeError(f"The keys of columns name outputs, so they must be strings; got {wrong[0]!r}.")
         named = columns
     else:
         names = list(columns)
         if specs := [name for name in names if isinstance(name, Spec)]:
-            raise OptionTypeError(
-                f"A spec needs an output name, so use a dict: columns={{'x': {specs[0]!r}}}."
-            )
+            raise OptionTypeError(f"A spec needs an output name, so use a dict: columns={{'x': {specs[0]!r}}}.")
         keys = [".".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in names]
         if twice := [key for key, count in Counter(keys).items() if count > 1]:
             raise OptionError(f"columns names {listed(twice)} twice. Use a dict to deliver a column twice.")
@@ -146,15 +142,9 @@ class _Resolver:
 
     def _stack(self, key: Path, spec: Stack) -> Dense:
         names: Any = spec.names
-        if isinstance(names, str) or (
-            isinstance(names, tuple) and names and self._fields.is_struct(names[0])
-        ):
+        if isinstance(names, str) or (isinstance(names, tuple) and names and self._fields.is_struct(names[0])):
             names = [names]
-        if (
-            isinstance(names, set | frozenset)
-            or not isinstance(names, Iterable)
-            or not (names := list(names))
-        ):
+        if isinstance(names, set | frozenset) or not isinstance(names, Iterable) or not (names := list(names)):
             raise OptionTypeError(f"Stack takes a glob or a list of names, in order; got {spec.names!r}.")
         inputs = [_numbers(spec, *match) for name in names for match in self._fields.match(name)]
         if ragged := [found.path for found in inputs if found.width is None]:
@@ -181,12 +171,8 @@ class _Resolver:
                 f"{type(spec).__name__} takes lists, but column {shown(found.path)} holds scalars. Use Column."
             )
         dtype = found.dtype if spec.dtype is None else dtype_name(spec.dtype)
-        sources, groups = _grouped(
-            [found._replace(width=1)], dtype, self._fill_for(key, spec.fill, dtype, False)
-        )
-        return Lists(
-            key, sources, dtype, groups, _padding(key, spec, dtype) if isinstance(spec, Padded) else None
-        )
+        sources, groups = _grouped([found._replace(width=1)], dtype, self._fill_for(key, spec.fill, dtype, False))
+        return Lists(key, sources, dtype, groups, _padding(key, spec, dtype) if isinstance(spec, Padded) else None)
 
     def _fill_for(self, key: Path, own: object, dtype: str, mask: bool) -> Any:
         if own is not None:
@@ -234,9 +220,7 @@ def _grouped(inputs: list[_Input], dtype: str, fill: Any) -> tuple[tuple[Source,
         sources.append(Source(path, form, read_as))
         members.setdefault((form, read_as), []).append((sources[-1], width or 0, place))
         place += width or 0
-    groups = (
-        Group(make_cast(own, dtype, fill), *zip(*rows, strict=True)) for (_, own), rows in members.items()
-    )
+    groups = (Group(make_cast(own, dtype, fill), *zip(*rows, strict=True)) for (_, own), rows in members.items())
     return tuple(sources), tuple(groups)
 
 

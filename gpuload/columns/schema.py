@@ -71,9 +71,7 @@ class Fields:
     def find(self, name: object) -> tuple[Path, pa.DataType]:
         path = (name,) if isinstance(name, str) else name
         if not (isinstance(path, tuple) and path and all(isinstance(part, str) for part in path)):
-            raise OptionTypeError(
-                f"A column is named by a string, and a struct's field by a tuple; got {name!r}."
-            )
+            raise OptionTypeError(f"A column is named by a string, and a struct's field by a tuple; got {name!r}.")
         known = self._types
         for depth, part in enumerate(path):
             if part not in known:
@@ -96,9 +94,7 @@ class Fields:
 
     def _not_found(self, above: Path, name: str, known: list[str]) -> str:
         if above:
-            hint = did_you_mean(name, known) or (
-                f" It has {listed(known)}." if known else " It is not a struct."
-            )
+            hint = did_you_mean(name, known) or (f" It has {listed(known)}." if known else " It is not a struct.")
             return f"Column {shown(above)} has no field {name!r}.{hint}"
         if self.is_struct(name.split(".")[0]):
             hint = f" A struct's field is named by a tuple: {tuple(name.split('.'))!r}."

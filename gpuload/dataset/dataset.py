@@ -24,9 +24,7 @@ class Dataset:
         root = os.path.commonpath(paths)
         keys = {key for path in paths for key in re.findall(r"([^/=]+)=[^/]*/", path[len(root) :])}
         if unread := sorted(keys - set(self.schema.names)):
-            warn(
-                f"Partition keys in folder names are not read as columns, so batches will lack {listed(unread)}."
-            )
+            warn(f"Partition keys in folder names are not read as columns, so batches will lack {listed(unread)}.")
 
     @property
     def schema(self) -> pa.Schema:
@@ -47,6 +45,4 @@ class Dataset:
 
     def __repr__(self) -> str:
         files, shards = len(self._index.files), self._index.extent.shards
-        return (
-            f"<Dataset: {len(self):,} rows, {len(self.schema)} columns, {files:,} files, {shards:,} shards>"
-        )
+        return f"<Dataset: {len(self):,} rows, {len(self.schema)} columns, {files:,} files, {shards:,} shards>"

@@ -44,9 +44,7 @@ def summarise(file: File) -> Summary:
                 if any(found is not None and found.null_count for found in statistics):
                     summary.nulls.add(path)
     if twice := [name for name, count in Counter(schema.names).items() if count > 1]:
-        raise DataError(
-            f"{file.path!r} has several columns named {listed(twice)}. Write it with distinct names."
-        )
+        raise DataError(f"{file.path!r} has several columns named {listed(twice)}. Write it with distinct names.")
     if min(summary.rows, default=0) < 0:
         raise DataError(f"The footer of {file.path!r} gives a negative row count. Write the file again.")
     return summary

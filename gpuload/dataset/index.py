@@ -66,9 +66,7 @@ def build_index(files: list[File]) -> ShardIndex:
         nulls,
     )
     extent = Extent(samples, int(np.count_nonzero(counts)), int(counts.max(initial=0)), nbytes.total())
-    return ShardIndex(
-        files, file_of, group_of, counts, edges_of(counts), contents, extent, _identity(files, rows)
-    )
+    return ShardIndex(files, file_of, group_of, counts, edges_of(counts), contents, extent, _identity(files, rows))
 
 
 def _summaries(files: list[File]) -> Iterator[Summary]:

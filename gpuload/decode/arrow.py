@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 from gpuload.columns.layout import Source
 from gpuload.decode.blocks import Piece, Values
 from gpuload.decode.footers import Footers
+from gpuload.decode.slabs import Slab
 from gpuload.errors import DataError
 from gpuload.plan.order import edges_of
 
@@ -23,18 +25,19 @@ class _Reader:
     """An open row group. pyarrow cannot seek in one, so the next piece goes on with the same reader."""
 
     where: tuple[object, ...]
-    batches: Iterator[pa.RecordBatch]
+    slabs: list[Iterator[pa.RecordBatch]]
+    rests: list[pa.RecordBatch | None]  # for each slab, rows that are decoded and not yet taken
     row: int = 0
-    rest: pa.RecordBatch | None = None
 
-    def take(self, most: int) -> pa.RecordBatch | None:
-        batch = self.rest if self.rest is not None else next(self.batches, None)
-        if batch is not None:
-            self.rest, batch = (
-                (batch.slice(most), batch.slice(0, most)) if len(batch) > most else (None, batch)
-            )
-            self.row += len(batch)
-        return batch
+    def take(self, slab: int, rows: int) -> pa.RecordBatch | None:
+        """The slab's next `rows` rows, or None if it has fewer."""
+        batch = self.rests[slab]
+        while batch is None or len(batch) < rows:
+            if (more := next(self.slabs[slab], None)) is None:
+                return None
+            batch = more if batch is None else pa.concat_batches([batch, more])
+        self.rests[slab] = batch.slice(rows) if len(batch) > rows else None
+        return batch.slice(0, rows) if len(batch) > rows else batch
 
 
 class ArrowDecoder:
@@ -44,24 +47,29 @@ class ArrowDecoder:
         self._lock = threading.Lock()
 
     def read(
-        self, piece: Piece, names: tuple[str, ...], text: frozenset[str], batch_rows: int
-    ) -> Iterator[pa.RecordBatch | None]:
-        """The piece's rows of the columns `names`; and None now and then on the way to its first row."""
+        self, piece: Piece, slabs: Sequence[Slab], block_rows: int, stop: threading.Event
+    ) -> Iterator[tuple[int, Slab, pa.RecordBatch]]:
+        """For each stretch of about `block_rows` rows and each slab: the first row, the slab and its columns."""
         footer = self._footers.of(piece.file)
-        where = (piece.file, piece.group, names)
-        reader = self._resume(where, piece.start) or _Reader(
-            where, _open(piece, footer, names, text, batch_rows)
-        )
-        while reader.row < piece.stop:
-            wanted = reader.row >= piece.start
-            if (batch := reader.take((piece.stop if wanted else piece.start) - reader.row)) is None:
-                raise _miscounted(piece, "fewer")
-            yield batch if wanted else None
-        if piece.stop < footer.row_group(piece.group).num_rows:
+        rows = footer.row_group(piece.group).num_rows
+        step = -(-rows // max(1, round(rows / block_rows)))
+        where = (piece.file, piece.group, step, [slab.names for slab in slabs])
+        reader = self._resume(where, piece.start)
+        reader = reader or _Reader(where, _open(piece, footer, slabs, step), [None] * len(slabs))
+        while (start := reader.row) < piece.stop:
+            reader.row = min(start - start % step + step, piece.stop if start >= piece.start else piece.start)
+            for number, slab in enumerate(slabs):
+                if stop.is_set():
+                    raise CancelledError
+                if (batch := reader.take(number, reader.row - start)) is None:
+                    raise _miscounted(piece, "fewer")
+                if reader.row == rows and reader.take(number, 1) is not None:  # which also frees its buffers
+                    raise _miscounted(piece, "more")
+                if start >= piece.start:
+                    yield start, slab, batch
+        if piece.stop < rows:
             with self._lock:
                 self._paused = [*self._paused, reader][-self._most_paused :]
-        elif reader.take(1) is not None:
-            raise _miscounted(piece, "more")
 
     def _resume(self, where: tuple[object, ...], start: int) -> _Reader | None:
         with self._lock:
@@ -72,20 +80,14 @@ class ArrowDecoder:
 
 
 def _miscounted(piece: Piece, how: str) -> DataError:
-    return DataError(
-        f"There are {how} rows in {piece} than its footer says. The file is damaged: write it again."
-    )
+    return DataError(f"There are {how} rows in {piece} than its footer says. The file is damaged: write it again.")
 
 
-def _open(
-    piece: Piece, footer: pq.FileMetaData, names: tuple[str, ...], text: frozenset[str], batch_rows: int
-) -> Iterator[pa.RecordBatch]:
+def _open(piece: Piece, footer: pq.FileMetaData, slabs: Sequence[Slab], rows: int) -> list[Iterator[pa.RecordBatch]]:
+    text = frozenset[str]().union(*(slab.text for slab in slabs))
     dictionaries = _dictionary_columns(footer, piece.group, text) if text else None
     file = piece.file.open(metadata=footer, buffer_size=_READ_BUFFER, read_dictionary=dictionaries)
-    rows = footer.row_group(piece.group).num_rows
-    even = -(-rows // max(1, round(rows / batch_rows)))
-    batches: Iterator[pa.RecordBatch] = file.iter_batches(even, [piece.group], list(names), use_threads=False)
-    return batches
+    return [file.iter_batches(rows, [piece.group], list(slab.names), use_threads=False) for slab in slabs]
 
 
 def _dictionary_columns(footer: pq.FileMetaData, group: int, text: frozenset[str]) -> list[int]:

@@ -41,9 +41,7 @@ class Values(NamedTuple):
             return self.skip(start, itemsize)
         first = int(self.offsets[start])
         present = None if self.present is None else self.present[start:stop]
-        return self.skip(first, itemsize)._replace(
-            offsets=self.offsets[start : stop + 1] - first, present=present
-        )
+        return self.skip(first, itemsize)._replace(offsets=self.offsets[start : stop + 1] - first, present=present)
 
 
 class Part(NamedTuple):
@@ -71,6 +69,4 @@ class Block(NamedTuple):
 class Loaded(NamedTuple):
     blocks: list[list[Block]]  # for each piece
     seconds: dict[str, float]  # by stage
-    decoders: dict[
-        str, str
-    ]  # by key of the batch: which one decoded it, and why if that was not the first choice
+    decoders: dict[str, str]  # by key of the batch: which one decoded it, and why if that was not the first choice

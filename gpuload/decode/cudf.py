@@ -24,9 +24,7 @@ class CudfDecoder:
         """Whole row groups of files with one physical schema, end to end in the order given."""
         # cuDF keeps the order of sources, and of row groups within one; a file may be a source more than once.
         runs = [(file, [p.group for p in run]) for file, run in itertools.groupby(pieces, lambda p: p.file)]
-        builder = plc.io.parquet.ParquetReaderOptions.builder(
-            plc.io.SourceInfo([file.path for file, _ in runs])
-        )
+        builder = plc.io.parquet.ParquetReaderOptions.builder(plc.io.SourceInfo([file.path for file, _ in runs]))
         options = builder.use_pandas_metadata(False).ignore_missing_columns(False).build()
         options.set_column_names(list(dict.fromkeys(source.path[0] for source in sources)))
         options.set_row_groups([groups for _, groups in runs])
@@ -69,6 +67,4 @@ def _numbers(column: Any, source: Source) -> Values:
     if not column.size():
         return Values(0, 0, 0, None)
     validity = column.null_mask().ptr if column.null_count() else 0
-    return Values(column.data().ptr, validity, 0, column).skip(
-        column.offset(), storage(source.dtype).itemsize
-    )
+    return Values(column.data().ptr, validity, 0, column).skip(column.offset(), storage(source.dtype).itemsize)

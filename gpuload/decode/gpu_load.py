@@ -9,18 +9,17 @@ from gpuload.columns.layout import Layout, Numbers
 from gpuload.decode.blocks import Block, Loaded, Piece
 from gpuload.decode.cudf import CudfDecoder
 from gpuload.decode.footers import Footers
-from gpuload.decode.load import Clock, HostLoad, sources_of
+from gpuload.decode.load import Clock, HostLoad
 from gpuload.decode.pack import Packer
 from gpuload.decode.routes import Route, route
+from gpuload.decode.slabs import sources_of
 from gpuload.device.cuda import CudaDevice
 from gpuload.errors import DeviceError
 from gpuload.storage.files import File, reading
 
 
 class GpuLoad:
-    def __init__(
-        self, layout: Layout, device: CudaDevice, host: HostLoad, footers: Footers, insist: bool
-    ) -> None:
+    def __init__(self, layout: Layout, device: CudaDevice, host: HostLoad, footers: Footers, insist: bool) -> None:
         self._layout, self._device, self._host, self._footers = layout, device, host, footers
         self._insist = insist
         self._cudf = CudfDecoder(device)
@@ -45,9 +44,7 @@ class GpuLoad:
             return Route((), tuple((number, why) for number in range(len(self._layout.outputs))))
         return self._routes[piece.file]
 
-    def _load(
-        self, pieces: list[Piece], refused: dict[int, str], loaded: Loaded, clock: Clock, stop: Event
-    ) -> None:
+    def _load(self, pieces: list[Piece], refused: dict[int, str], loaded: Loaded, clock: Clock, stop: Event) -> None:
         outputs = {n: output for n, output in enumerate(self._layout.outputs) if isinstance(output, Numbers)}
         if self._insist and (reasons := [refused[number] for number in outputs if number in refused]):
             raise DeviceError(
@@ -55,7 +52,7 @@ class GpuLoad:
                 "columns through pyarrow."
             )
         outputs = {number: output for number, output in outputs.items() if number not in refused}
-        blocks = [self._host.blocks(piece, list(refused), clock, stop) for piece in pieces]
+        blocks = [self._host.blocks(piece, tuple(refused), clock, stop) for piece in pieces]
         if outputs:
             self._add(outputs, pieces, list(itertools.chain(*blocks)), clock)
         loaded.blocks.extend(blocks)
@@ -63,9 +60,7 @@ class GpuLoad:
             if output.sources:
                 loaded.decoders[output.key[0]] = f"arrow: {refused[number]}" if number in refused else "cudf"
 
-    def _add(
-        self, outputs: dict[int, Numbers], pieces: list[Piece], blocks: list[Block], clock: Clock
-    ) -> None:
+    def _add(self, outputs: dict[int, Numbers], pieces: list[Piece], blocks: list[Block], clock: Clock) -> None:
         """Decode `outputs` of all `pieces` in one call, and give each block its rows of them."""
         with clock("decode"):
             columns = self._cudf.read(pieces, sources_of(self._layout, list(outputs)))
@@ -74,11 +69,8 @@ class GpuLoad:
         with clock("pack"):
             packer, start = Packer(self._device), 0
             for block in blocks:
-                own = {
-                    s: v.rows(start, start + block.rows, storage(s.dtype).itemsize)
-                    for s, v in columns.items()
-                }
+                own = {s: v.rows(start, start + block.rows, storage(s.dtype).itemsize) for s, v in columns.items()}
                 for number, output in outputs.items():
-                    block.parts[number] = packer.pack(output, own, block.rows, block.piece)
+                    packer.pack(block, number, output, own)
                 start += block.rows
             packer.check()

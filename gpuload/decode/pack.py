@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuload.columns.layout import Dense, Group, Lists, Numbers, Source, shown
 from gpuload.columns.resolve import unfilled_null
-from gpuload.decode.blocks import Part, Piece, Values
+from gpuload.decode.blocks import Block, Part, Piece, Values
 from gpuload.device.base import Buffer, Device
 from gpuload.errors import DataError
 from gpuload_kernels import tables as t
@@ -19,20 +19,23 @@ class Packer:
         self._device = device
         self._unchecked: list[tuple[Buffer, Numbers, Group, Piece]] = []
 
-    def pack(self, output: Numbers, columns: Mapping[Source, Values], rows: int, piece: Piece) -> Part:
+    def pack(self, block: Block, number: int, output: Numbers, columns: Mapping[Source, Values]) -> None:
+        """Write the groups of `output` into the block's part `number`, which the first call makes."""
         if isinstance(output, Dense):
-            return self._dense(output, columns, rows, piece)
+            for group in output.groups:
+                self._dense(block, number, output, group, [columns[source] for source in group.sources])
+            return
         assert isinstance(output, Lists)
         values = columns[output.sources[0]]
         assert values.offsets is not None
         if output.padding and output.padding.length and not output.padding.truncate:
-            _check_longest(output, values, output.padding.length, piece)
+            _check_longest(output, values, output.padding.length, block.piece)
         count, offsets = int(values.offsets[-1]), Buffer.of(values.offsets)
         if self._can_keep(output, values):
-            return Part(Buffer(values.address, count * output.itemsize, values.owner), None, offsets)
-        part = Part(self._device.empty(count * output.itemsize), None, offsets)
-        self._launch(output, output.groups[0], [values], [None], count, 1, part, piece)
-        return part
+            block.parts[number] = Part(Buffer(values.address, count * output.itemsize, values.owner), None, offsets)
+        else:
+            block.parts[number] = part = Part(self._device.empty(count * output.itemsize), None, offsets)
+            self._launch(output, output.groups[0], [values], [None], count, 1, part, block.piece)
 
     def check(self) -> None:
         unchecked, self._unchecked = self._unchecked, []
@@ -47,24 +50,19 @@ class Packer:
                     "dtype= that holds every value."
                 )
 
-    def _dense(self, output: Dense, columns: Mapping[Source, Values], rows: int, piece: Piece) -> Part:
-        count, part = rows * output.width, None
-        for group in output.groups:
-            members = [columns[source] for source in group.sources]
-            starts: list[Buffer | None] = [None] * len(members)
-            if group.sources[0].form == "list":
-                starts = [
-                    self._starts(*row, piece)
-                    for row in zip(members, group.sources, group.widths, strict=True)
-                ]
-            if not output.mask and not starts[0] and self._can_keep(output, members[0]):
-                return Part(Buffer(members[0].address, count * output.itemsize, members[0].owner))
-            if part is None:
-                mask = self._device.empty(count) if output.mask else None
-                part = Part(self._device.empty(count * output.itemsize), mask)
-            self._launch(output, group, members, starts, rows, output.width, part, piece)
-        assert part is not None
-        return part
+    def _dense(self, block: Block, number: int, output: Dense, group: Group, members: list[Values]) -> None:
+        count = block.rows * output.width
+        starts: list[Buffer | None] = [None] * len(members)
+        if group.sources[0].form == "list":
+            lists = zip(members, group.sources, group.widths, strict=True)
+            starts = [self._starts(*column, block.piece) for column in lists]
+        if not output.mask and not starts[0] and self._can_keep(output, members[0]):
+            block.parts[number] = Part(Buffer(members[0].address, count * output.itemsize, members[0].owner))
+            return
+        if number not in block.parts:
+            mask = self._device.empty(count) if output.mask else None
+            block.parts[number] = Part(self._device.empty(count * output.itemsize), mask)
+        self._launch(output, group, members, starts, block.rows, output.width, block.parts[number], block.piece)
 
     def _starts(self, values: Values, source: Source, width: int, piece: Piece) -> Buffer | None:
         """Check that the lists have `width` values each. If some are null, say where the others start."""
@@ -93,10 +91,11 @@ class Packer:
         part: Part,
         piece: Piece,
     ) -> None:
-        table = np.empty((len(members), t.COLUMN_FIELDS), np.int64)
-        table[:, [t.VALUES, t.VALIDITY, t.BIT]] = [(v.address, v.validity, v.bit) for v in members]
-        table[:, t.STARTS] = [buffer.address if buffer else 0 for buffer in starts]
-        table[:, t.WIDTH], table[:, t.PLACE] = group.widths, group.places
+        rows_of_table = [
+            (values.address, values.validity, values.bit, start.address if start else 0, width, place)
+            for values, start, width, place in zip(members, starts, group.widths, group.places, strict=True)
+        ]
+        table = np.array(rows_of_table, np.int64)
         device, count = self._device, len(members)
         columns, problems = (
             device.upload(Buffer.of(table)),
@@ -105,10 +104,8 @@ class Packer:
         transposes = group.sources[0].form == "scalar" and row_width > 1
         kernel = device.kernels.pack_scalars if transposes else device.kernels.pack_vectors
         mask = part.mask.address if part.mask else 0
-        kernel(
-            columns.address, count, rows, part.values.address, mask, row_width, problems.address, group.cast
-        )
-        may_be_null = table[:, [t.VALIDITY, t.STARTS]].any()
+        kernel(columns.address, count, rows, part.values.address, mask, row_width, problems.address, group.cast)
+        may_be_null = any(starts) or any(values.validity for values in members)
         if group.cast.mode not in (t.EXACT, t.TO_BOOL) or (may_be_null and not group.cast.has_fill):
             self._unchecked.append((problems, output, group, piece))
 
@@ -117,9 +114,7 @@ class Packer:
 
         Not on the host: there a copy into reused memory is cheaper than the fresh pages the decoder would need.
         """
-        as_it_is = (
-            len(output.sources) == 1 and output.sources[0].dtype == output.dtype and not values.validity
-        )
+        as_it_is = len(output.sources) == 1 and output.sources[0].dtype == output.dtype and not values.validity
         return as_it_is and not self._device.on_host
 
 

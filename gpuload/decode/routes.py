@@ -21,9 +21,7 @@ class Route(NamedTuple):
 
 def route(layout: Layout, footer: pq.FileMetaData, schema: pa.Schema) -> Route:
     leaves = [footer.schema.column(i) for i in range(footer.num_columns)]
-    wanted = {
-        source.path for output in layout.outputs if isinstance(output, Numbers) for source in output.sources
-    }
+    wanted = {source.path for output in layout.outputs if isinstance(output, Numbers) for source in output.sources}
     objections: dict[Path, str | None] = {}
     for i, (path, kind) in enumerate(arrow.leaves(schema)):
         if path in wanted:
@@ -34,9 +32,7 @@ def route(layout: Layout, footer: pq.FileMetaData, schema: pa.Schema) -> Route:
             refused.append((number, "Python values are made on the host"))
         elif why := next(filter(None, (objections[source.path] for source in output.sources)), None):
             refused.append((number, why))
-    physical = tuple(
-        (c.path, c.physical_type, c.length, str(c.logical_type), c.max_definition_level) for c in leaves
-    )
+    physical = tuple((c.path, c.physical_type, c.length, str(c.logical_type), c.max_definition_level) for c in leaves)
     return Route(physical, tuple(refused))
 
 

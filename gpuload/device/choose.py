@@ -33,9 +33,7 @@ def find_device(name: str) -> int | None:
         raise DeviceError(f"device={name!r} cannot be had: {why}, or pass device='cpu'.")
     index = int(name.partition(":")[2] or torch.cuda.current_device())
     if index >= torch.cuda.device_count():
-        raise DeviceError(
-            f"device={name!r} cannot be had: torch sees {torch.cuda.device_count()} GPUs, from 0."
-        )
+        raise DeviceError(f"device={name!r} cannot be had: torch sees {torch.cuda.device_count()} GPUs, from 0.")
     return index
 
 

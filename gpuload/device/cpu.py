@@ -2,12 +2,12 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
 import torch
 from numpy.typing import DTypeLike, NDArray
 from torch.utils.dlpack import from_dlpack
@@ -40,7 +40,9 @@ class CpuDevice:
         return nullcontext()
 
     def free_bytes(self) -> int:
-        free = int(psutil.virtual_memory().available)
+        free = sys.maxsize  # where the system does not say
+        with suppress(OSError, IndexError):
+            free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
         for path in _CGROUP_LIMITS:  # a container sees the whole machine's memory
             with suppress(OSError, ValueError):
                 free = min(free, int(Path(path).read_text()))

@@ -31,8 +31,6 @@ class CudaDevice(Stream):
         # Through CuPy, which copies from any address: cuDF's buffers are not torch's.
         runtime, stream = cupy.cuda.runtime, self.stream.cuda_stream
         host = np.empty(buffer.nbytes, np.uint8)
-        runtime.memcpyAsync(
-            host.ctypes.data, buffer.address, buffer.nbytes, runtime.memcpyDeviceToHost, stream
-        )
+        runtime.memcpyAsync(host.ctypes.data, buffer.address, buffer.nbytes, runtime.memcpyDeviceToHost, stream)
         self.stream.synchronize()
         return host.view(dtype)

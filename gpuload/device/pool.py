@@ -3,18 +3,20 @@
 Allocators give freed windows back to the system, and clearing fresh pages then costs as much as decoding.
 """
 
+import mmap
 import threading
 import weakref
 from bisect import bisect_left, insort_left
 from collections import deque
+from contextlib import suppress
 from operator import attrgetter
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 _SMALLEST = 32 << 10  # malloc does well below this
 _size = attrgetter("size")
+_Memory = NDArray[np.uint8]
 
 
 class Pool:
@@ -22,8 +24,8 @@ class Pool:
 
     def __init__(self, keep: float) -> None:
         self._keep = keep
-        self._returned: deque[pa.Buffer] = deque()
-        self._idle: list[pa.Buffer] = []  # by size
+        self._returned: deque[_Memory] = deque()
+        self._idle: list[_Memory] = []  # by size
         self._total = 0
         self._lock = threading.Lock()
 
@@ -37,12 +39,12 @@ class Pool:
                 memory = self._idle.pop(place)
             else:
                 grain = 1 << (nbytes.bit_length() - 5)  # so that lists of about one size can share
-                memory = pa.allocate_buffer(-(-nbytes // grain) * grain)
+                memory = _map(-(-nbytes // grain) * grain)
                 self._total += memory.size
                 self._shelve()
         return np.asarray(_Lease(self, memory, nbytes))
 
-    def give_back(self, memory: pa.Buffer) -> None:
+    def give_back(self, memory: _Memory) -> None:
         self._returned.append(memory)
         if self._lock.acquire(blocking=False):  # a finalizer may run while its own thread holds the lock
             try:
@@ -57,13 +59,21 @@ class Pool:
             self._total -= self._idle.pop(0).size
 
 
+def _map(nbytes: int) -> _Memory:
+    """Pages of its own, which go back to the system the moment that the pool lets them go."""
+    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # fewer faults, and far fewer TLB misses in a random gather
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
 class _Lease:
     """The base of every array and tensor over `memory`, so it is dropped only after the last of them."""
 
-    def __init__(self, pool: Pool, memory: pa.Buffer, nbytes: int) -> None:
+    def __init__(self, pool: Pool, memory: _Memory, nbytes: int) -> None:
         self._pool, self._memory = weakref.ref(pool), memory
         self.__array_interface__ = {
-            "data": (memory.address, False),
+            "data": (memory.ctypes.data, False),
             "shape": (nbytes,),
             "typestr": "|u1",
             "version": 3,

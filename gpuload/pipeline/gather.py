@@ -22,7 +22,6 @@ from gpuload.columns.layout import Dense, Layout, Lists, Objects, Padding, shown
 from gpuload.device.base import Buffer, Device, Fence, Shape
 from gpuload.errors import DataError
 from gpuload.pipeline.resident import Resident
-from gpuload.plan.order import Ints, edges_of, expand
 from gpuload.plan.schedule import Chunk
 from gpuload_kernels import tables as t
 
@@ -61,9 +60,7 @@ class _Gather:
 
     def __init__(self, chunk: Chunk, resident: Resident, device: Device) -> None:
         self._chunk, self._resident, self._device = chunk, resident, device
-        self._sizes = np.array(chunk.sizes)
-        self._edges = edges_of(self._sizes)
-        self._slots = int(self._edges[-1])
+        self._slots = sum(chunk.sizes)
         self.exported: list[Any] = []
 
     @functools.cached_property
@@ -81,9 +78,7 @@ class _Gather:
         if not outputs:
             return []
         device, slots = self._device, self._slots
-        row_bytes = [
-            o.width * size for o in outputs for size in ([o.itemsize, 1] if o.mask else [o.itemsize])
-        ]
+        row_bytes = [o.width * size for o in outputs for size in ([o.itemsize, 1] if o.mask else [o.itemsize])]
         targets = [device.empty(slots * size) for size in row_bytes]
         rows = [(target.address, size) for target, size in zip(targets, row_bytes, strict=True)]
         table, sources = device.upload(Buffer.of(np.array(rows))), self._resident.address("planes", device)
@@ -100,55 +95,26 @@ class _Gather:
 
     def numbers(self) -> Sequence[Any]:
         target, firsts = self._device.empty(8 * self._slots), self._resident.address("firsts", self._device)
-        self._device.kernels.number(
-            self._picks.address, self._slots, self._chunk.real, firsts, target.address
-        )
+        self._device.kernels.number(self._picks.address, self._slots, self._chunk.real, firsts, target.address)
         return self._export(target, "int64", [(size,) for size in self._chunk.sizes])
 
     def lists(self, number: int, output: Lists) -> Sequence[Any]:
-        spans = np.zeros((self._slots + 1, t.SPAN_FIELDS), np.int64)
-        offsets, values = self._resident.lists[number]
-        picks = self._host_picks.address
-        self._device.host.kernels.find_spans(
-            picks, self._slots, offsets.address, values.address, output.itemsize, spans.ctypes.data
+        device, sizes = self._device, self._chunk.sizes
+        padding = output.padding or Padding(t.RAGGED, as_bits(storage(output.dtype).type(0)), False, None)
+        where = self._host_picks.address, np.array(sizes), *self._resident.lists[number]
+        how = output.itemsize, padding.length or t.LONGEST, padding.truncate == "left"
+        spans, counts, extents = device.host.kernels.plan_spans(*where, *how)
+        table, target = (
+            device.upload(Buffer.of(spans)),
+            device.empty(int(spans[-1, t.SPAN_START]) * output.itemsize),
         )
-        return self._padded(spans, output, output.padding) if output.padding else self._ragged(spans, output)
+        device.kernels.gather_spans(table.address, self._slots, target.address, padding.value, padding.left)
 
-    def _ragged(self, spans: Ints, output: Lists) -> Sequence[Any]:
-        starts = edges_of(spans[:-1, t.SPAN_LENGTH])
-        target = self._copy_spans(spans, starts, as_bits(storage(output.dtype).type(0)), False)
-        values = self._export(
-            target, output.dtype, [(size,) for size in np.diff(starts[self._edges]).tolist()]
-        )
-        batch, row = expand(self._sizes + 1)
-        offsets = starts[self._edges[batch] + row] - starts[self._edges[batch]]
-        return list(map(RaggedBatch, values, self._export_counts(offsets, self._sizes + 1)))
-
-    def _padded(self, spans: Ints, output: Lists, padding: Padding) -> Sequence[Any]:
-        lengths = spans[:-1, t.SPAN_LENGTH]
-        if padding.length is None:
-            widths = np.maximum.reduceat(lengths, self._edges[:-1])
-        else:
-            widths = np.full(len(self._sizes), padding.length)
-            excess = np.maximum(lengths - padding.length, 0)
-            lengths -= excess
-            if padding.truncate == "left":
-                spans[:-1, t.SPAN_SOURCE] += excess * output.itemsize
-        target = self._copy_spans(spans, edges_of(widths.repeat(self._sizes)), padding.value, padding.left)
-        values = self._export(
-            target, output.dtype, list(zip(self._chunk.sizes, widths.tolist(), strict=True))
-        )
-        kind = LeftPaddedBatch if padding.left else PaddedBatch
-        return list(map(kind, values, self._export_counts(lengths.copy(), self._sizes)))
-
-    def _copy_spans(self, spans: Ints, starts: Ints, padding: Any, left: bool) -> Buffer:
-        spans[:, t.SPAN_START] = starts
-        target, table = (
-            self._device.empty(int(starts[-1]) * padding.itemsize),
-            self._device.upload(Buffer.of(spans)),
-        )
-        self._device.kernels.gather_spans(table.address, self._slots, target.address, padding, left)
-        return target
+        kind: Any = LeftPaddedBatch if padding.left else PaddedBatch if output.padding else RaggedBatch
+        shapes = list(zip(sizes, extents.tolist(), strict=True) if output.padding else zip(extents.tolist()))
+        counted = [(size + (not output.padding),) for size in sizes]
+        values = self._export(target, output.dtype, shapes)
+        return list(map(kind, values, self._export(device.upload(Buffer.of(counts)), "int64", counted)))
 
     def objects(self, number: int, output: Objects) -> Sequence[Any]:
         picks = self._host_picks.view(np.int64)
@@ -158,23 +124,17 @@ class _Gather:
         for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(segments)) + 1, self._slots]):
             block = self._resident.blocks[segments[start]]
             try:
-                values[order[start:stop]] = _python_values(
-                    block.objects[number].take(rows[start:stop]), output
-                )
+                values[order[start:stop]] = _python_values(block.objects[number].take(rows[start:stop]), output)
             except (pa.ArrowException, ValueError, OverflowError) as error:
                 raise DataError(
                     f"Column {shown(output.sources[0].path)} has a value in {block.piece} that Python cannot "
                     f"hold: {str(error)!r}. Correct the value, or leave the column out."
                 ) from error
+        edges = itertools.accumulate(self._chunk.sizes, initial=0)
         kind = BytesList if output.kind == "bytes" else ValueList
-        return [kind(values[start:stop].tolist()) for start, stop in itertools.pairwise(self._edges)]
+        return [kind(values[start:stop].tolist()) for start, stop in itertools.pairwise(edges)]
 
-    def _export_counts(self, counts: Ints, sizes: Ints) -> list[torch.Tensor]:
-        return self._export(
-            self._device.upload(Buffer.of(counts)), "int64", [(size,) for size in sizes.tolist()]
-        )
-
-    def _export(self, buffer: Buffer, dtype: str, shapes: list[Shape]) -> list[torch.Tensor]:
+    def _export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> list[torch.Tensor]:
         tensors, token = self._device.export(buffer, dtype, shapes)
         self.exported.append(token)
         return tensors

@@ -48,9 +48,7 @@ class Pipeline:
         try:
             (batches, sizes, self._fence), for_gather = _timed(future.result, not future.done())
         except CancelledError:
-            raise UsageError(
-                "The loader was closed or restored while this iterator waited for a batch."
-            ) from None
+            raise UsageError("The loader was closed or restored while this iterator waited for a batch.") from None
         self._batches = deque(zip(batches, sizes, strict=True))
         self._producer.taken()
         tally.waited_for_load += for_load

@@ -70,9 +70,7 @@ class Producer:
         last: Future[Gathered] = Future()
         try:
             while not self._stop.is_set():
-                if not self._events.empty() or not (
-                    self._start_gather() or self._start_load() or self._plan()
-                ):
+                if not self._events.empty() or not (self._start_gather() or self._start_load() or self._plan()):
                     self._handle(self._events.get())
             last.cancel()
         except BaseException as error:
@@ -81,9 +79,7 @@ class Producer:
         self._gatherers.join()  # first, since the chunks before a failure are still delivered
         self._stop.set()
         self._loaders.join()
-        while (
-            not self._events.empty()
-        ):  # a future in there refers back to it, which would need the garbage collector
+        while not self._events.empty():  # a future in there refers back to it, which would need the garbage collector
             self._events.get()
         del self._store, self._resident, self._job, self._loaders, self._gatherers
 
@@ -125,9 +121,7 @@ class Producer:
             self._resident = None
             if not all(map(self._store.is_ready, chunk.windows)):
                 return False
-            self._resident = Resident(
-                chunk.windows, list(map(self._store.blocks, chunk.windows)), self._job.layout
-            )
+            self._resident = Resident(chunk.windows, list(map(self._store.blocks, chunk.windows)), self._job.layout)
         self._planned.popleft()
         self._planned_bytes -= sum(chunk.sizes) * self._job.layout.block_bytes
         self._undelivered += 1

@@ -7,7 +7,7 @@ import numpy as np
 from gpuload.columns.layout import Dense, Layout, Lists
 from gpuload.decode.blocks import Block
 from gpuload.device.base import Buffer, Device
-from gpuload.plan.order import Window, edges_of
+from gpuload.plan.order import Ints, Window, edges_of
 from gpuload_kernels import tables as t
 from gpuload_kernels.order import bijection
 
@@ -17,9 +17,7 @@ _GUIDE_ENTRIES = 32  # a segment
 class Resident:
     """Consecutive chunks mostly share their windows, and so one of these. It keeps their blocks alive."""
 
-    def __init__(
-        self, windows: Sequence[Window], blocks: Sequence[list[list[Block]]], layout: Layout
-    ) -> None:
+    def __init__(self, windows: Sequence[Window], blocks: Sequence[list[list[Block]]], layout: Layout) -> None:
         self.windows = windows
         self.blocks: list[Block] = []  # by segment
         rows, sizes = [], []
@@ -50,9 +48,7 @@ class Resident:
         }
         self._tables: dict[tuple[str, bool], Buffer] = {}
         self.lists = {
-            number: self._list_tables(number)
-            for number, out in enumerate(layout.outputs)
-            if isinstance(out, Lists)
+            number: self._list_tables(number) for number, out in enumerate(layout.outputs) if isinstance(out, Lists)
         }
 
     def address(self, name: str, device: Device) -> int:
@@ -69,8 +65,8 @@ class Resident:
         device.kernels.index(picks.address, slots, table.address, count, *tables, self._shift)
         return picks
 
-    def _list_tables(self, number: int) -> tuple[Buffer, Buffer]:
+    def _list_tables(self, number: int) -> tuple[Ints, Ints]:
         """By segment, the addresses of a list output's offsets and of its values."""
         parts = [block.parts[number] for block in self.blocks]
         offsets = [part.offsets.address for part in parts if part.offsets]
-        return Buffer.of(np.array(offsets)), Buffer.of(np.array([part.values.address for part in parts]))
+        return np.array(offsets), np.array([part.values.address for part in parts])

@@ -90,9 +90,7 @@ class Tally:
         self._elapsed += now - self._latest
         self._latest = now
 
-    def worked(
-        self, seconds: Mapping[str, float], shards: int = 0, decoders: Mapping[str, str] | None = None
-    ) -> None:
+    def worked(self, seconds: Mapping[str, float], shards: int = 0, decoders: Mapping[str, str] | None = None) -> None:
         with self._lock:
             for stage, spent in seconds.items():
                 self._busy[stage] = self._busy.get(stage, 0) + spent
@@ -107,9 +105,7 @@ class Tally:
                 decoders.setdefault(key, []).append(decoder)
         # A load's stages run back to back on one thread, so they share the blame as they share the time.
         loading = {stage: spent for stage, spent in busy.items() if stage != "gather"} or {"decode": 1.0}
-        blame = {
-            stage: self.waited_for_load * spent / sum(loading.values()) for stage, spent in loading.items()
-        }
+        blame = {stage: self.waited_for_load * spent / sum(loading.values()) for stage, spent in loading.items()}
         blame["gather"] = self.waited_for_gather
         return Stats(
             batches=self.batches,

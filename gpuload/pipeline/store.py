@@ -79,9 +79,7 @@ class Store:
             if slots and (nbytes > self._load_bytes or self._used + nbytes > self._budget):
                 break
             slots.append(slot)
-        if self._used + slots[0].nbytes > self._budget and not any(
-            slots[0] in self._windows[w] for w in needed
-        ):
+        if self._used + slots[0].nbytes > self._budget and not any(slots[0] in self._windows[w] for w in needed):
             return False
         self._start(submit, slots)
         return True

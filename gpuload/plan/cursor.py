@@ -26,9 +26,7 @@ class Pass:
 
     def mark(self, rewind: int = 0) -> Mark:
         steps = self.delivered - rewind
-        return Mark(
-            self.stepping.advance(self.start.place, steps), self.start.number, self.start.taken + steps
-        )
+        return Mark(self.stepping.advance(self.start.place, steps), self.start.number, self.start.taken + steps)
 
 
 class Cursor:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Shuffle = bool | Literal["local"]
+MOST_LANES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,7 @@ def expand(repeats: Ints) -> tuple[Ints, Ints]:
 
 
 def _key(*words: str | int) -> int:
-    return int.from_bytes(
-        hashlib.blake2b(" ".join(map(str, words)).encode(), digest_size=8).digest(), "little"
-    )
+    return int.from_bytes(hashlib.blake2b(" ".join(map(str, words)).encode(), digest_size=8).digest(), "little")
 
 
 def _permutation(size: int, key: int) -> Ints:

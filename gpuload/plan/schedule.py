@@ -68,6 +68,15 @@ class _Cutter:
         self._latest: dict[int, tuple[int, Window]] = {}
 
     def cut(self, runs: Runs) -> tuple[list[Window], Ints]:
+        lane, start, count = int(runs.lanes[0]), int(runs.starts[0]), int(runs.counts.sum())
+        if (runs.lanes == lane).all() and (runs.starts[1:] == (runs.starts + runs.counts)[:-1]).all():
+            own = self._order.lane(lane).edges
+            number = bisect_right(own, start) - 1
+            if start + count <= own[number + 1]:  # the usual case, at a fifth of the cost
+                return [self._window(lane, number)], np.array([(0, start - own[number], 0), (count, 0, 0)])
+        return self._cut(runs)
+
+    def _cut(self, runs: Runs) -> tuple[list[Window], Ints]:
         # With the lanes laid apart on one line, a single search serves every run.
         lanes, lane_of = np.unique(runs.lanes, return_inverse=True)
         pitch = int((runs.starts + runs.counts).max()) + 1

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from gpuload.errors import StateError, listed
-from gpuload.plan.order import Order
+from gpuload.plan.order import MOST_LANES, Order
 from gpuload.plan.steps import Place
 
 VERSION = 1
@@ -72,7 +72,7 @@ class State:
             )
         if not isinstance(saved["shuffle"], bool) and saved["shuffle"] != "local":
             raise _not_a_state(f"'shuffle' is {saved['shuffle']!r}")
-        sizes = _whole(saved, "lanes", 1), _whole(saved, "window", 1)
+        sizes = _whole(saved, "lanes", 1, MOST_LANES), _whole(saved, "window", 1, 1 << 62)
         order = Order(saved["shuffle"], _whole(saved, "seed", -math.inf), *sizes)
         place = Place(_whole(saved, "epoch"), _whole(saved, "position", 0, data.samples))
         if "steps" not in extra:
@@ -82,9 +82,7 @@ class State:
 
 
 def _not_a_state(why: str) -> StateError:
-    return StateError(
-        f"This is not a loader's state: {why}. Pass what Loader.state_dict() returned, unchanged."
-    )
+    return StateError(f"This is not a loader's state: {why}. Pass what Loader.state_dict() returned, unchanged.")
 
 
 def _whole(saved: Mapping[str, Any], key: str, least: float = 0, most: float = math.inf) -> int:

@@ -98,17 +98,12 @@ def lanes_per_rank(lanes: int, world_size: int) -> int:
 def deal(edges: Ints, lanes: int, world_size: int, rank: int) -> tuple[Runs, Ints]:
     """One rank's share of the steps between `edges`, and how many samples that is in each step."""
     own = lanes % world_size == 0
-    order = (
-        np.arange(rank, lanes, world_size)
-        if own
-        else np.argsort(np.arange(lanes) % world_size, kind="stable")
-    )
+    order = np.arange(rank, lanes, world_size) if own else np.argsort(np.arange(lanes) % world_size, kind="stable")
     reached = (edges[:, None] - order + lanes - 1) // lanes  # each lane's samples before each edge
     starts, counts = reached[:-1], np.diff(reached, axis=0)
     if not own:
         low, high = (
-            np.diff(edges // world_size * r + np.minimum(edges % world_size, r))[:, None]
-            for r in (rank, rank + 1)
+            np.diff(edges // world_size * r + np.minimum(edges % world_size, r))[:, None] for r in (rank, rank + 1)
         )
         ends = counts.cumsum(axis=1)
         skipped = np.maximum(low - (ends - counts), 0)

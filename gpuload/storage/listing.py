@@ -20,9 +20,7 @@ _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 def list_files(source: Source) -> list[File]:
     """The files of `source`, sorted, so that ranks agree however their lists or listings were ordered."""
-    entries = (
-        list(source) if isinstance(source, Iterable) and not isinstance(source, str | bytes) else [source]
-    )
+    entries = list(source) if isinstance(source, Iterable) and not isinstance(source, str | bytes) else [source]
     if not entries:
         raise PathError("The source is an empty list. Give at least one Parquet file, folder or glob.")
     try:
@@ -52,9 +50,7 @@ def _local_path(entry: object) -> str:
         )
     protocol, rest = split_protocol(path)
     if protocol not in (None, "file", "local"):
-        raise OptionError(
-            f"Only local files can be read, not {protocol + '://'!r} URLs. Copy or mount the data."
-        )
+        raise OptionError(f"Only local files can be read, not {protocol + '://'!r} URLs. Copy or mount the data.")
     if not rest:
         raise PathError("The source is an empty string. Give a Parquet file, folder or glob.")
     return os.path.expanduser(str(rest))

@@ -75,9 +75,7 @@ def pack_vectors(
         for row in range(1 if one_run else rows):
             at = row * row_width + column[t.PLACE]
             flags = mask + at if mask else 0
-            wrong = _pack_run(
-                column, row_start(column, row), run, target + at * size, flags, cast, source_size
-            )
+            wrong = _pack_run(column, row_start(column, row), run, target + at * size, flags, cast, source_size)
             found[c] = max(found[c], wrong)
 
 
@@ -96,7 +94,7 @@ def pack_scalars(
     source_size, size = size_of(cast.low), size_of(cast.fill)
     plain = cast.mode == t.EXACT and source_size == size and not mask
     found = pointer(problems, np.int64)
-    tile = min(256, max(32, _TILE_BYTES // (row_width * size) & -SIDE))
+    tile = min(256, max(32, _TILE_BYTES // (count * size) & -SIDE))
     scratch = np.empty(SIDE * 8 + (SIDE * 8 + 1) * tile, np.uint8)
     base: Any = np.int64(scratch.ctypes.data)
     lines, staged = pointer(base, np.int64), base + SIDE * 8
@@ -112,9 +110,6 @@ def pack_scalars(
                 ahead = left + i + SIDE
                 soon = table_row(columns, ahead % count, t.COLUMN_FIELDS)[t.VALUES]
                 _prefetch_all(soon + (top + ahead // count * tile) * source_size, tile * source_size)
-                _prefetch_all(
-                    target + ((top + tile) * row_width + column[t.PLACE] * tile) * size, tile * size
-                )
                 if plain and not column[t.VALIDITY]:
                     lines[i] = column[t.VALUES] + top * size
                     continue
@@ -128,6 +123,8 @@ def pack_scalars(
             turned = height - height % SIDE if side == SIDE and last - first == SIDE - 1 else 0
             for row in range(0, turned, SIDE):
                 corner = target + ((top + row) * row_width + first) * size
+                for below in range(tile, tile + SIDE):
+                    prefetch(corner + below * row_width * size)
                 transpose(corner, row_width * size, lines, row * size, cast.fill)
             for i in range(side):
                 at = (top + turned) * row_width + table_row(columns, left + i, t.COLUMN_FIELDS)[t.PLACE]
@@ -136,9 +133,7 @@ def pack_scalars(
 
 
 @cpu_loop
-def index(
-    picks: int, slots: int, runs: int, count: int, windows: int, segments: int, guide: int, shift: int
-) -> None:
+def index(picks: int, slots: int, runs: int, count: int, windows: int, segments: int, guide: int, shift: int) -> None:
     """Write a pick for each of the `slots` that the `count` runs fill."""
     for r in range(count):
         run = table_row(runs, r, t.RUN_FIELDS)
@@ -196,14 +191,46 @@ def gather_rows(picks: int, slots: int, outputs: int, count: int, sources: int, 
 
 
 @cpu_loop
-def find_spans(picks: int, slots: int, offsets: int, values: int, size: int, spans: int) -> None:
-    """Write each picked list's address and length. Always on the host, which must know ragged shapes."""
-    picked, tables, bases = pointer(picks, np.int64), pointer(offsets, np.int64), pointer(values, np.int64)
-    for i in range(slots):
-        prefetch(locate(picked[min(i + _AHEAD, slots - 1)], tables, 8))
-        edges, span = pointer(locate(picked[i], tables, 8), np.int64), table_row(spans, i, t.SPAN_FIELDS)
-        span[t.SPAN_SOURCE] = bases[picked[i] >> t.ROW_BITS] + edges[0] * size
-        span[t.SPAN_LENGTH] = edges[1] - edges[0]
+def plan_spans(
+    picks: int, sizes: Any, offsets: Any, values: Any, size: int, width: int, keep_end: bool
+) -> tuple[Any, Any, Any]:
+    """Lay the picked lists out in batches of `sizes`. Always on the host, which must know ragged shapes.
+
+    `offsets` and `values` hold an address a segment. `width` is RAGGED, LONGEST or a length to pad and cut to.
+    Returns the table for `gather_spans`; each batch's offsets if ragged, and else its lengths, end to end; and
+    each batch's count of values if ragged, and else its width.
+    """
+    picked, slots = pointer(picks, np.int64), sizes.sum()
+    spans = np.empty((slots + 1, t.SPAN_FIELDS), np.int64)
+    counts, extents = np.empty(slots + len(sizes) * (width == t.RAGGED), np.int64), np.empty_like(sizes)
+    first = start = 0
+    for batch in range(len(sizes)):
+        end, longest, origin = first + sizes[batch], 0, start
+        for i in range(first, end):
+            prefetch(locate(picked[min(i + _AHEAD, slots - 1)], offsets, 8))
+            edges = pointer(locate(picked[i], offsets, 8), np.int64)
+            length = min(edges[1] - edges[0], width) if width > 0 else edges[1] - edges[0]
+            skip = edges[1] - length if keep_end else edges[0]
+            spans[i, t.SPAN_SOURCE], spans[i, t.SPAN_LENGTH] = (
+                values[picked[i] >> t.ROW_BITS] + skip * size,
+                length,
+            )
+            longest = max(longest, length)
+        for i in range(first, end):
+            spans[i, t.SPAN_START] = start
+            if width == t.RAGGED:
+                counts[i + batch] = start - origin
+                start += spans[i, t.SPAN_LENGTH]
+            else:
+                counts[i] = spans[i, t.SPAN_LENGTH]
+                start += max(width, longest)
+        if width == t.RAGGED:
+            counts[end + batch] = extents[batch] = start - origin
+        else:
+            extents[batch] = max(width, longest)
+        first = end
+    spans[slots, t.SPAN_SOURCE], spans[slots, t.SPAN_LENGTH], spans[slots, t.SPAN_START] = 0, 0, start
+    return spans, counts, extents
 
 
 @cpu_loop

@@ -125,9 +125,7 @@ def _run_of(slot: int, runs: int, count: int) -> Any:
 
 
 @_kernel
-def _index(
-    picks: int, slots: int, runs: int, count: int, windows: int, segments: int, guide: int, shift: int
-) -> None:
+def _index(picks: int, slots: int, runs: int, count: int, windows: int, segments: int, guide: int, shift: int) -> None:
     for slot in range(cuda.grid(1), slots, cuda.gridsize(1)):
         run = _run_of(slot, runs, count)
         window = table_row(windows, run[t.RUN_WINDOW], t.WINDOW_FIELDS)
@@ -197,9 +195,7 @@ class Kernels:
         self._launch(_pack_vectors, threads, count, columns, count, rows, target, mask, *rest)
 
     def pack_scalars(self, columns: int, count: int, rows: int, *rest: Any) -> None:
-        self._launch(
-            _pack_scalars, -(-rows // _TILE) * THREADS, -(-count // _TILE), columns, count, rows, *rest
-        )
+        self._launch(_pack_scalars, -(-rows // _TILE) * THREADS, -(-count // _TILE), columns, count, rows, *rest)
 
     def index(self, picks: int, slots: int, *rest: int) -> None:
         self._launch(_index, slots, 1, picks, slots, *rest)

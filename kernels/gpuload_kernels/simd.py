@@ -41,19 +41,14 @@ def transpose(typing: Any, target: Any, row_bytes: Any, sources: Any, skip: Any,
     """Read SIDE elements at each address `sources[i] + skip`, and write them as column i of SIDE rows."""
     vector = ir.VectorType(ir.IntType(like.bitwidth), SIDE)
     half = SIDE // 2
-    zips = [
-        ir.VectorType(_I32, SIDE)([first + i // 2 + i % 2 * SIDE for i in range(SIDE)]) for first in (0, half)
-    ]
+    zips = [ir.VectorType(_I32, SIDE)([first + i // 2 + i % 2 * SIDE for i in range(SIDE)]) for first in (0, half)]
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def at(base: Any, offset: Any) -> Any:
             return builder.inttoptr(builder.add(base, offset), vector.as_pointer())
 
         target, row_bytes, sources, skip, _ = args
-        lines = [
-            builder.load(at(builder.load(builder.gep(sources, [_I64(i)])), skip), align=1)
-            for i in range(SIDE)
-        ]
+        lines = [builder.load(at(builder.load(builder.gep(sources, [_I64(i)])), skip), align=1) for i in range(SIDE)]
         for _ in range(SIDE.bit_length() - 1):
             lines = [builder.shuffle_vector(lines[i], lines[i + half], z) for i in range(half) for z in zips]
         for i, line in enumerate(lines):

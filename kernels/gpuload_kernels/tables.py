@@ -23,6 +23,9 @@ TARGET, ROW_BYTES, OUTPUT_FIELDS = range(3)
 # gather_spans: one row a slot, counted in elements but for the address. A last row closes the table.
 SPAN_SOURCE, SPAN_LENGTH, SPAN_START, SPAN_FIELDS = range(4)
 
+# plan_spans: the widths that are not a length.
+RAGGED, LONGEST = -1, 0
+
 # A pick is what index gives for a slot: the segment above these bits, the row of its block in them.
 ROW_BITS = 36
 ROW_MASK = (1 << ROW_BITS) - 1

@@ -1,0 +1,48 @@
+"""A layout's columns in slabs: few enough to be decoded and packed while they are in cache."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuload.columns.layout import Group, Layout, Numbers, Output, Source
+
+_SLAB_COLUMNS = 16
+
+
+class Slab(NamedTuple):
+    names: tuple[str, ...]  # of top-level columns
+    sources: list[Source]
+    text: frozenset[str]  # the names that may be read as dictionaries
+    outputs: dict[int, Output]  # by number; a Stack has only the groups that this slab can pack
+
+
+def cut_into_slabs(layout: Layout, numbers: Sequence[int]) -> list[Slab]:
+    """Slabs for the outputs with these numbers."""
+    outputs = {number: layout.outputs[number] for number in numbers}
+    sources = sources_of(layout, numbers)
+    names = list(dict.fromkeys(source.path[0] for source in sources))
+    slabs = []
+    for start in range(0, len(names), _SLAB_COLUMNS):
+        own = dict.fromkeys(names[start : start + _SLAB_COLUMNS])
+        read = [source for source in sources if source.path[0] in own]
+        text = frozenset(source.path[0] for source in read if source.form == "object" and not source.path[1:])
+        within = {number: part for number, output in outputs.items() if (part := _within(output, set(own)))}
+        slabs.append(Slab(tuple(own), read, text, within))
+    return slabs
+
+
+def sources_of(layout: Layout, numbers: Sequence[int]) -> list[Source]:
+    return list(dict.fromkeys(source for number in numbers for source in layout.outputs[number].sources))
+
+
+def _within(output: Output, names: set[str]) -> Output | None:
+    if not any(source.path[0] in names for source in output.sources):
+        return None
+    if not isinstance(output, Numbers):
+        return output
+    groups = []
+    for group in output.groups:
+        members = zip(group.sources, group.widths, group.places, strict=True)
+        if kept := [member for member in members if member[0].path[0] in names]:
+            groups.append(Group(group.cast, *zip(*kept, strict=True)))
+    return dataclasses.replace(output, groups=tuple(groups))
