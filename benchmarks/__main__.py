@@ -16,12 +16,8 @@ SUITES = {"throughput": throughput.measure, "memory": memory.measure, "startup":
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument(
-        "--workloads", nargs="+", choices=workloads.WORKLOADS, default=list(workloads.WORKLOADS)
-    )
-    parser.add_argument(
-        "--data", type=Path, default=Path("data"), help="where the workloads (1.9 GB) are kept"
-    )
+    parser.add_argument("--workloads", nargs="+", choices=workloads.WORKLOADS, default=list(workloads.WORKLOADS))
+    parser.add_argument("--data", type=Path, default=Path("data"), help="where the workloads (1.9 GB) are kept")
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
@@ -38,9 +34,7 @@ def main() -> int:
                 print(figure, flush=True)
                 figures.append(figure)
     if args.json:
-        args.json.write_text(
-            json.dumps({"versions": versions, "figures": list(map(dataclasses.asdict, figures))})
-        )
+        args.json.write_text(json.dumps({"versions": versions, "figures": list(map(dataclasses.asdict, figures))}))
     return any(figure.missed for figure in figures)
 
 

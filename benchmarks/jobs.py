@@ -57,9 +57,7 @@ def verify(name: str, data: gl.Dataset, **options: Any) -> None:
         for path in data.files:
             table = pq.read_table(path)
             for key, names in job.columns.items():
-                expected.setdefault(key, []).append(
-                    _digest(_as_matrix(table, names, name == "wide" and key == "f"))
-                )
+                expected.setdefault(key, []).append(_digest(_as_matrix(table, names, name == "wide" and key == "f")))
         digests = {key: np.concatenate(parts) for key, parts in expected.items()}
         seen = np.zeros(len(data), np.int64)
         for batch in job:

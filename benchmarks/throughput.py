@@ -27,9 +27,7 @@ def measure(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
     ratios = [ours / theirs for theirs, ours in pairs]
     theirs, ours = map(statistics.median, zip(*pairs, strict=True))
     detail = f"{ours:,.0f} against {theirs:,.0f} rows/s; ratios from {min(ratios):.2f} to {max(ratios):.2f}"
-    yield Figure(
-        f"{name}: speed over decode-only", statistics.median(ratios), "", detail, at_least=TARGETS[name]
-    )
+    yield Figure(f"{name}: speed over decode-only", statistics.median(ratios), "", detail, at_least=TARGETS[name])
 
 
 def rate(run: Callable[[], int], rows: int) -> float:

@@ -1,7 +1,7 @@
 """Joins a plan, a device and an executor into a running pipeline, and sizes its buffers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -55,15 +55,7 @@ class Parts:
         size = world_size or world.world_size(options.world_size)
         return Stepping(self.index.extent.samples, options.batch_size, size, options.drop_last, options.pad_last)
 
-    def check(self) -> None:
-        """Refuse now what no launcher could put right."""
-        options = self.options
-        size = self.stepping(options.world_size or 1).world_size
-        if options.memory_limit and (options.world_size or not options.order.lanes):
-            order = options.order.fresh(self.index.extent, size).first
-            self._check_fits(self._window_bytes([order], size), options.memory_limit)
-
-    def start(self, setting: Setting, place: Place, tally: Tally) -> Pipeline:
+    def start(self, setting: Setting, place: Place, tally: Tally, warn: Callable[[str], None]) -> Pipeline:
         options, layout = self.options, self.layout
         size, orders = setting.stepping.world_size, [setting.orders.of(place.epoch), setting.orders.later]
         window_bytes = self._window_bytes(orders, size)
@@ -72,7 +64,7 @@ class Parts:
             keep=min(options.memory_limit or math.inf, _WINDOWS_HELD * window_bytes) + _KEPT_FOR_CHUNKS,
         )
         limit = options.memory_limit or device.free_bytes()
-        self._check_fits(window_bytes, limit)
+        self._check_fits(window_bytes, limit, warn)
 
         workers = options.workers or world.share_of_cores()
         if self.cluster:
@@ -109,14 +101,15 @@ class Parts:
         """The bytes in one window of each of a rank's lanes."""
         return max(_held(order, self.index.extent, world_size) for order in orders) * self.layout.block_bytes
 
-    def _check_fits(self, needed: float, limit: int) -> None:
+    def _check_fits(self, needed: float, limit: int, warn: Callable[[str], None]) -> None:
+        given = self.options.memory_limit
+        room = f"memory_limit is {shown_size(limit)}" if given else "less is free"
+        fix = f"Lower shuffle_window or lanes, or load fewer columns{', or raise memory_limit' if given else ''}."
         if needed > limit:
-            given = self.options.memory_limit
-            room = f"memory_limit is {shown_size(limit)}" if given else f"only {shown_size(limit)} is free"
-            raise MemoryLimitError(
-                f"This rank's current windows take about {shown_size(needed)}, but {room}. Lower shuffle_window "
-                f"or lanes, load fewer or narrower columns{', or raise memory_limit' if given else ''}."
-            )
+            raise MemoryLimitError(f"This rank's current windows take about {shown_size(needed)}, but {room}. {fix}")
+        peak = min(2 * needed, self.index.extent.samples * self.layout.block_bytes)
+        if peak > limit:
+            warn(f"A batch that spans two windows needs both, about {shown_size(peak)}, but {room}. {fix}")
 
 
 def _held(order: Order, extent: Extent, world_size: int) -> int:

@@ -101,7 +101,7 @@ class Loader:
         if not len(data):
             raise DataError(f"There are no rows in {listed(data.files, 3)}, so an epoch has no step. Check the source.")
         self._parts = Parts(data._index, resolve(columns, data._index.contents, fill), options, cluster)
-        self._parts.check()
+        self._parts.stepping(options.world_size or 1)  # refuse now what no launcher could put right
         self._passes = Passes(self._parts)
 
     @property

@@ -103,9 +103,7 @@ class Passes:
                 f"{stepping.world_size} ranks without an empty batch. Pass pad_last=True to keep them."
             )
         for message in messages:
-            if message not in self._warned:
-                self._warned.add(message)
-                warn(message)
+            self._warn_once(message)
 
     def take(self, run: _Run) -> Batch:
         if run is not self._run:
@@ -116,13 +114,18 @@ class Passes:
             raise StopIteration
         try:
             if not run.pipeline or run.pipeline.pid != os.getpid():  # threads do not survive a fork
-                run.pipeline = self._parts.start(run.setting, run.place(), self.tally)
+                run.pipeline = self._parts.start(run.setting, run.place(), self.tally, self._warn_once)
             batch = run.pipeline.take()
             record.delivered += 1
         except BaseException:
             run.stop()  # another next() starts afresh from the cursor, so nothing is skipped
             raise
         return batch
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
     def _stale(self) -> UsageError:
         self.check_open()

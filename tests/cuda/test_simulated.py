@@ -1,0 +1,13 @@
+"""numba chooses its simulator when it is imported, so those tests get a process of their own."""
+
+import sys
+
+import pytest
+
+from tests.support import run
+
+
+@pytest.mark.timeout(900)
+def test_the_gpu_path_in_the_simulator():
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/cuda/simulated.py"]
+    print(run(command, timeout=880, NUMBA_ENABLE_CUDASIM="1").stdout)

@@ -1,0 +1,63 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from gpuload.columns.casts import make_cast
+from gpuload.device.cpu import CpuDevice
+from tests.kernels.cases import CASES, Memory
+from tests.support import ROOT, python, run
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernel(case):
+    CASES[case](CpuDevice())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_floats_round_as_torch_does(dtype):
+    """At every value of the type, half-way to the next, and one float32 to either side of that."""
+    kind = getattr(torch, dtype)
+    exact = torch.arange(2**15, dtype=torch.int32).short().view(kind).double()
+    exact = exact[exact.isfinite()][:-1]
+    middle = ((exact[1:] + exact[:-1]) / 2).float().numpy()
+    values = np.concatenate([exact.float().numpy(), middle, np.nextafter(middle, 0), -np.nextafter(middle, np.inf)])
+    memory = Memory(CpuDevice())
+    out, read = memory.output(len(values), np.int16)
+    table = memory.put([memory.put(values, np.float32), 0, 0, 0, 1, 0])
+    memory.device.kernels.pack_vectors(
+        table, 1, len(values), out, 0, 1, memory.put([0]), make_cast("float32", dtype, None)
+    )
+    assert np.array_equal(read(), torch.from_numpy(values).to(kind).view(torch.int16).numpy())
+
+
+NUMBER = """
+    import numpy as np
+    from gpuload_kernels import cpu
+    table, out = np.array([0, 40]), np.zeros(1, np.int64)
+    cpu.number(table.ctypes.data, 1, 1, table.ctypes.data + 8, out.ctypes.data)
+    print(out[0], sum(cpu.number.stats.cache_hits.values()))
+"""
+
+
+@pytest.fixture
+def copy(tmp_path):
+    ignore = shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(ROOT / "kernels/gpuload_kernels", tmp_path / "gpuload_kernels", ignore=ignore)
+
+
+def test_the_cache_is_used_but_not_after_an_edit_to_a_helper(copy):
+    def result():
+        return run(python(NUMBER), cwd=copy.parent, NUMBA_CACHE_DIR="").stdout.split()
+
+    assert [result(), result()] == [["40", "0"], ["40", "1"]]
+    (copy / "order.py").write_text((copy / "order.py").read_text().replace("* row_size)", "* row_size + 2)"))
+    assert result() == ["42", "0"]
+
+
+def test_kernels_run_where_nothing_can_be_written(copy):
+    (copy / "__pycache__").touch()  # a file in the way stops root too
+    nowhere = str(copy / "__pycache__/x")
+    done = run(python(NUMBER), cwd=copy.parent, NUMBA_CACHE_DIR=nowhere, HOME=nowhere, XDG_CACHE_HOME=nowhere)
+    assert done.stdout.split() == ["40", "0"]

@@ -1,0 +1,169 @@
+import gc
+import json
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch.utils.data
+
+import gpuload as gl
+from tests.support import ROOT, flat, ids, python, run, write, write_shards
+
+MB = 10**6
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("gpuload")]
+
+
+@pytest.fixture(scope="module")
+def busy(tmp_path_factory):
+    """Enough data that threads are at work when the process ends."""
+    path = write(tmp_path_factory.mktemp("busy"), {"x": np.arange(2_000_000)}, 100_000)
+    ids(gl.Loader(path, 100), 1)
+    return path
+
+
+def test_importing_and_constructing_start_nothing(data):
+    script = """
+        import sys, threading, torch, gpuload as gl
+        loader = gl.Loader(sys.argv[1], 10, device="cpu")
+        assert threading.active_count() == 1
+        list(loader)
+        assert not torch.cuda.is_initialized()
+        heavy = {"dask", "distributed", "cupy", "pylibcudf", "cudf", "rmm", "numba.cuda", "pyspark", "tensorflow"}
+        print(sorted(heavy & sys.modules.keys()))
+    """
+    assert run(python(script, data)).stdout == "[]\n"
+
+
+def test_exiting_without_closing_is_quick_and_quiet(busy):
+    """Twenty real interpreter exits; forked from one process, since importing torch is what takes time."""
+    script = """
+        import os, sys, time, gpuload as gl
+        for attempt in range(20):
+            if not os.fork():
+                batches = iter(gl.Loader(sys.argv[1], 100, shuffle=True, shuffle_window=400_000, device="cpu"))
+                next(batches)
+                time.sleep(attempt / 2000)
+                sys.exit()
+            assert os.wait()[1] == 0
+    """
+    assert run(python(script, busy), PYTHONWARNINGS="ignore:This process:DeprecationWarning").stderr == ""
+
+
+def test_ctrl_c_ends_the_process(busy):
+    script = """
+        import math, signal, sys, gpuload as gl
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for step, _ in enumerate(gl.Loader(sys.argv[1], 10_000, steps=math.inf, shuffle_window=100_000)):
+            if step == 5:
+                print("running", flush=True)
+    """
+    with subprocess.Popen(python(script, busy), stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:
+        try:
+            process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            errors = process.communicate(timeout=8)[1]
+        finally:
+            process.kill()
+    assert errors.splitlines()[-1] == b"KeyboardInterrupt"
+
+
+class Wrapper(torch.utils.data.IterableDataset):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded", "ignore:This DataLoader will create")
+@pytest.mark.parametrize(("start", "wrap"), [("fork", None), ("spawn", None), ("fork", Wrapper)])
+def test_a_dataloader_around_it_is_explained(data, start, wrap):
+    loader = gl.Loader(data, 10, device="cpu")
+    next(held := iter(loader))
+    outer = torch.utils.data.DataLoader(wrap(loader) if wrap else loader, num_workers=2, multiprocessing_context=start)
+    batches = iter(outer)
+    with pytest.raises(gl.Error, match=r"Iterate (it|the loader) directly"):
+        next(batches)
+    batches._shutdown_workers()
+    assert len(ids(held)) == 10
+
+
+def test_a_forked_child_can_go_on(data):
+    script = """
+        import os, sys, gpuload as gl
+        batches = iter(gl.Loader(sys.argv[1], 50, device="cpu"))
+        next(batches)
+        if os.fork():
+            assert os.wait()[1] == 0
+        print([batch["id"][0].item() for batch in batches])
+    """
+    assert run(python(script, data)).stdout == "[50, 100]\n" * 2
+
+
+def test_abandoned_loaders_leave_nothing_even_without_the_garbage_collector(busy):
+    def usage():
+        return len(our_threads()), psutil.Process().num_fds(), psutil.Process().memory_info().rss
+
+    gc.collect()
+    gc.disable()
+    try:
+        for attempt in range(55):
+            if attempt == 5:
+                threads, files, memory = usage()
+            # In turn: streamed pieces with an open reader, and a pipeline that is full when it is dropped.
+            options = (
+                {"shuffle_window": 30_000} if attempt % 2 else {"shuffle": True, "shuffle_window": 500_000, "steps": 3}
+            )
+            loader = gl.Loader(busy, 20_000, device="cpu", **options)
+            ids(loader, 3)
+            del loader
+        assert usage()[:2] == (threads, files)
+        assert usage()[2] < memory + 50 * MB  # a leak would be 400 MB
+    finally:
+        gc.enable()
+
+
+def test_loaders_on_several_threads_do_not_meet(tmp_path):
+    data = gl.Dataset(write_shards(tmp_path, [500] * 20))
+
+    def epoch(seed):
+        return flat(ids(gl.Loader(data, 64, shuffle=True, seed=seed, shuffle_window=1500)))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(epoch, range(8))) == list(map(epoch, range(8)))
+
+
+@pytest.mark.parametrize(("groups", "rows"), [(125, 1000), (1, 250_000)], ids=["1 GB", "one 2 GB row group"])
+def test_the_peak_follows_the_window_in_decoded_bytes(tmp_path, groups, rows):
+    """Rows of 8 kB that compress to nearly nothing, and a consumer that stalls."""
+    cell = pa.array(np.zeros(1000 * 1000))
+    stretch = pa.table({"x": pa.FixedSizeListArray.from_arrays(cell, 1000)})
+    with pq.ParquetWriter(tmp_path / "a.parquet", stretch.schema, write_statistics=False) as writer:
+        for _ in range(groups):
+            writer.write_table(pa.concat_tables([stretch] * (rows // 1000)))
+    assert (tmp_path / "a.parquet").stat().st_size < 10 * MB
+    script = """
+        import json, sys, time, gpuload as gl
+        def kB(field):
+            return int(open("/proc/self/status").read().split(field + ":")[1].split()[0])
+        next(iter(gl.Loader(sys.argv[1], 1, shuffle_window=1000, device="cpu")))
+        before, rows = kB("VmRSS"), 0
+        open("/proc/self/clear_refs", "w").write("5")
+        loader = gl.Loader(sys.argv[1], 256, shuffle=True, shuffle_window="64MB", workers=2, device="cpu")
+        for step, batch in enumerate(loader):
+            rows += len(batch["x"])
+            time.sleep(0.5 * (step in (1, 200)))
+        print(json.dumps([rows, 1024 * (kB("VmHWM") - before)]))
+    """
+    delivered, peak = json.loads(run(python(script, tmp_path)).stdout)
+    assert delivered == groups * rows
+    assert peak < 3 * 64 * MB + 200 * MB

@@ -1,0 +1,77 @@
+"""What saved states depend on. If one of these fails, users' checkpoints would resume with other rows."""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+
+import gpuload as gl
+from gpuload.plan.order import EpochOrder, Order
+from gpuload.plan.sizing import Bytes, Extent, OrderOptions
+from tests.support import ROOT, flat, ids, write_shards
+
+FROZEN = ROOT / "tests/frozen"
+pytestmark = pytest.mark.filterwarnings("ignore::gpuload.LoaderWarning")
+
+
+@pytest.mark.parametrize("sample", json.loads((FROZEN / "states-v1.json").read_text()), ids=lambda s: s["name"])
+def test_a_version_1_state_means_the_same_batches(sample):
+    loader = gl.Loader(FROZEN / "data", **sample["options"])
+    loader.load_state_dict(sample["state"])
+    assert loader.state_dict().keys() == sample["state"].keys()
+    assert [ids(loader), ids(loader)] == sample["passes"]
+
+
+@pytest.mark.parametrize(
+    ("options", "start", "digest"),
+    [
+        ({"shuffle": True}, [15326, 203, 4715, 9438, 30637], "4240401ed01fa800"),
+        (
+            {"shuffle": True, "seed": -5, "lanes": 3, "shuffle_window": 9_000},
+            [8819, 6335, 5702, 5967, 6536],
+            "6a899689e5684cd0",
+        ),
+        (
+            {"shuffle": "local", "seed": 2**64, "lanes": 4, "shuffle_window": "24kB"},
+            [29668, 31840, 29663, 29999, 29474],
+            "d05d5d2707059ccd",
+        ),
+    ],
+)
+def test_golden_orders(tmp_path, options, start, digest):
+    loader = gl.Loader(write_shards(tmp_path, [5000, 17, 4096], [1, 8191, 3000, 700] * 2), 1000, **options)
+    loader.set_epoch(3)
+    order = flat(ids(loader))
+    assert (order[:5], hashlib.sha256(str(order).encode()).hexdigest()[:16]) == (start, digest)
+
+
+def test_a_window_in_bytes_counts_every_column():
+    for columns in (None, ["id"]):
+        loader = gl.Loader(FROZEN / "data", 1, columns=columns, shuffle_window="1kB")
+        assert loader.state_dict()["window"] == 19
+
+
+@pytest.mark.parametrize(
+    ("shard", "lanes", "window", "expected"),
+    [
+        (10_000, None, None, (4, 2_560_000)),  # at least 256 MB
+        (1_000_000, None, None, (4, 8_000_000)),  # eight shards
+        (10_000_000, None, None, (4, 20_000_000)),  # at most 2 GB
+        (1_000_000, 2, None, (2, 4_000_000)),
+        (1_000_000, 64, None, (64, 1_000_000)),  # down to the largest shard
+        (50_000_000, 64, None, (64, 20_000_000)),
+        (1_000_000, 64, 500, (64, 500)),
+        (1_000_000, None, Bytes(10**6), (4, 10_000)),
+        (1_000_000, None, 10**9, (1, 10**9)),  # the data fits one window
+    ],
+)
+def test_default_lanes_and_windows(shard, lanes, window, expected):
+    extent = Extent(samples=10**9, shards=10**9 // shard, largest_shard=shard, decoded_bytes=100 * 10**9)
+    order = OrderOptions(True, 0, lanes, window).fresh(extent, world_size=4).first
+    assert (order.lanes, order.window) == expected
+
+
+def test_windows_are_as_even_as_whole_shards_allow():
+    lane = EpochOrder(np.full(100, 10), Order(False, 0, 1, 80), 0).lane(0)
+    assert sorted(np.diff(lane.edges)) == [70] * 4 + [80] * 9

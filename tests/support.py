@@ -1,0 +1,78 @@
+"""Small data sets, and ways to look at batches."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import gpuload as gl
+
+ROOT = Path(__file__).parents[1]
+
+
+def write_shards(folder, *files):
+    """A file for each list of row-group sizes. `id` is a row's number in stored order."""
+    folder.mkdir(parents=True, exist_ok=True)
+    schema, first = pa.schema({"id": pa.int64()}), 0
+    for number, sizes in enumerate(files):
+        with pq.ParquetWriter(folder / f"part-{number}.parquet", schema) as writer:
+            for size in sizes:
+                writer.write_table(pa.table({"id": range(first, first + size)}, schema))
+                first += size
+    return folder
+
+
+def write(folder, columns, row_group_size=None, **options):
+    table = pa.table(columns)
+    path = folder / "data.parquet"
+    pq.write_table(table.append_column("id", pa.array(range(len(table)), pa.int64())), path, row_group_size, **options)
+    return path
+
+
+def ids(batches, count=None):
+    return [batch["id"].tolist() for batch in itertools.islice(batches, count)]
+
+
+def flat(lists):
+    return [item for items in lists for item in items]
+
+
+def ranks(source, batch_size, world_size, **options):
+    return [gl.Loader(source, batch_size, rank=r, world_size=world_size, **options) for r in range(world_size)]
+
+
+def global_batches(loaders, count=None):
+    """Each step's rows over all ranks. Ranks with unequal steps are an error."""
+    return [sorted(flat(step)) for step in zip(*(ids(loader, count) for loader in loaders), strict=True)]
+
+
+@contextlib.contextmanager
+def refused(builtin, match):
+    with pytest.raises(gl.Error, match=match) as caught:
+        yield caught
+    assert isinstance(caught.value, builtin)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.005)
+
+
+def python(script, *args):
+    return [sys.executable, "-c", textwrap.dedent(script), *map(str, args)]
+
+
+def run(command, timeout=100, cwd=ROOT, **env):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=cwd, env=os.environ | env)
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
+    return done
