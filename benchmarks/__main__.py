@@ -1,30 +1,32 @@
-"""Measure gpuload on the reference workloads, on the CPU. Exits 1 if a target is missed."""
+"""Measure gpuload on the reference workloads. Exits 1 if a target is missed."""
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import platform
-from importlib.metadata import version
+import sys
 from pathlib import Path
 
 from benchmarks import jobs, memory, startup, throughput, workloads
 
-SUITES = {"throughput": throughput.measure, "memory": memory.measure, "startup": startup.measure}
+CPU_SUITES = {"throughput": throughput.measure, "memory": memory.measure, "startup": startup.measure}
+SUITES = CPU_SUITES | {"gpu": functools.partial(throughput.measure, device="cuda")}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(CPU_SUITES))
     parser.add_argument("--workloads", nargs="+", choices=workloads.WORKLOADS, default=list(workloads.WORKLOADS))
     parser.add_argument("--data", type=Path, default=Path("data"), help="where the workloads (1.9 GB) are kept")
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
 
-    # gpuload gathers on threads beside those that decode; on spare cores that would be an unfair advantage.
+    # gpuload also plans and delivers beside its workers; on spare cores that would be an unfair advantage.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: jobs.THREADS])
-    versions = {name: version(name) for name in ("gpuload", "pyarrow", "numba", "numpy", "torch")}
+    versions = {name: str(sys.modules[name].__version__) for name in ("gpuload", "pyarrow", "numba", "numpy", "torch")}
     print(f"Python {platform.python_version()},", ", ".join(map(" ".join, versions.items())))
     folders = {name: workloads.write(name, args.data.resolve()) for name in args.workloads}
     figures = []

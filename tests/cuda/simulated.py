@@ -13,6 +13,9 @@ from tests.cuda import compare, standins
 from tests.kernels.cases import CASES
 from tests.support import flat, ids, refused, write, write_shards
 
+# The simulator computes with NumPy scalars, which warn where hardware does not.
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
+
 FEW = {"id": "id", "ragged": gl.Ragged("tokens", fill=0)}
 
 

@@ -6,7 +6,6 @@ Kernels run in numba's simulator, and may touch nothing but device allocations.
 
 import contextlib
 import ctypes
-import sys
 import threading
 import weakref
 from collections import deque
@@ -18,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pylibcudf as plc
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 
 from gpuload.decode import cudf
 from gpuload.device import choose, stream
@@ -48,7 +48,7 @@ class Gpu:
         return self._queued
 
     def wait_event(self, event):
-        with self._lock, np.errstate(all="ignore"):
+        with self._lock:
             while self._done < event:
                 self._done += 1
                 self._queue.popleft()()
@@ -156,13 +156,13 @@ def install(patch):
 def _simulate_kernels(patch, gpu):
     launch = kernels.Kernels._launch
     patch.setattr(kernels.Kernels, "_launch", lambda *args: gpu.enqueue(lambda: checked(launch, *args)))
-    patch.setattr(kernels.cuda, "external_stream", lambda handle: handle, raising=False)
+    patch.setattr(kernels.Kernels, "__init__", lambda self, device, stream: setattr(self, "_stream", stream))
     for name, value in {"THREADS": 32, "MIN_BLOCKS": 1, "MAX_BLOCKS": 2}.items():  # so that every loop strides
         patch.setattr(kernels, name, value)
 
     def checked(launch, *args):
         # Only during a launch, and with numba's lock, so that no CPU kernel is compiled against the stand-ins.
-        with sys.modules["numba.core.compiler_lock"].global_compiler_lock, patch.context() as inner:
+        with global_compiler_lock, patch.context() as inner:
             for module in (kernels, cells, order, memory):
                 inner.setattr(module, "pointer", gpu.pointer)
             inner.setattr(kernels, "copy_16_bytes", gpu.copy_16_bytes)

@@ -7,7 +7,7 @@ import pytest
 from tests.support import run
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(420)
 def test_the_gpu_path_in_the_simulator():
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/cuda/simulated.py"]
-    print(run(command, timeout=880, NUMBA_ENABLE_CUDASIM="1").stdout)
+    print(run(command, timeout=400, NUMBA_ENABLE_CUDASIM="1").stdout)

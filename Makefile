@@ -1,0 +1,30 @@
+# Each target installs what it needs into a virtual environment in this folder.
+PYTHON ?= python3
+
+.PHONY: demo test test-heavy bench
+
+demo: .venv/ready
+	.venv/bin/python examples/train_clicks.py
+
+test: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/pytest -q
+
+# mypy again, since here it can hold our cuDF calls to pylibcudf's own stubs.
+test-heavy: .venv-cuda/ready
+	.venv-cuda/bin/mypy
+	.venv-cuda/bin/pytest -q tests/cuda tests/trainers tests/packaging
+
+bench: .venv/ready
+	.venv/bin/python -m benchmarks
+
+.venv/ready: INSTALL = -e . --group dev
+.venv-cuda/ready: INSTALL = -e ".[cuda13]" --group heavy
+.venv/ready .venv-cuda/ready: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit("gpuload needs Python 3.11 or later: try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q "pip>=25.1"
+	$(@D)/bin/python -m pip install -q $(INSTALL)
+	touch $@
