@@ -16,12 +16,14 @@ _UNITS = {"b": 1} | {
 }
 
 
-def whole(name: str, value: object, least: int | None = 0) -> int:
+def whole(name: str, value: object, least: int | None = 0, most: int | None = None) -> int:
     wanted = "a whole number" if least is None else f"a whole number, {least} or more"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise OptionTypeError(f"{name} must be {wanted}; got {value!r}.")
     if least is not None and int(value) < least:
         raise OptionError(f"{name} must be {wanted}; got {value!r}.")
+    if most is not None and int(value) > most:
+        raise OptionError(f"{name} must be at most {most:,}; got {value!r}.")
     return int(value)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from gpuload import checks
+from gpuload import checks, world
 from gpuload.device.choose import device_name
 from gpuload.errors import OptionError, OptionTypeError, did_you_mean
 from gpuload.plan.order import MOST_LANES
@@ -33,6 +33,7 @@ class Options:
     decoder: str
     workers: int | None
     memory_limit: int | None
+    shards_workers: bool  # made inside a DataLoader's worker and given a rank, so meant to be one of several
 
     @classmethod
     def check(cls, **given: Any) -> "Options":
@@ -40,15 +41,15 @@ class Options:
             return None if given[name] is None else check(name, given[name], *args)
 
         options = cls(
-            batch_size=checks.whole("batch_size", given["batch_size"], 1),
+            batch_size=checks.whole("batch_size", given["batch_size"], 1, 1 << 40),
             order=OrderOptions(
                 shuffle=optional("shuffle", checks.one_of, (True, False, "local")),
                 seed=optional("seed", checks.whole, None),
-                lanes=optional("lanes", checks.whole, 1),
+                lanes=optional("lanes", checks.whole, 1, MOST_LANES),
                 window=optional("shuffle_window", _window),
             ),
             rank=optional("rank", checks.whole),
-            world_size=optional("world_size", checks.whole, 1),
+            world_size=optional("world_size", checks.whole, 1, MOST_LANES),
             drop_last=checks.flag("drop_last", given["drop_last"]),
             pad_last=checks.flag("pad_last", given["pad_last"]),
             steps=optional("steps", _steps),
@@ -56,9 +57,8 @@ class Options:
             decoder=checks.one_of("decoder", given["decoder"], ("auto", "cudf", "arrow")),
             workers=optional("workers", checks.whole, 1),
             memory_limit=optional("memory_limit", checks.byte_size),
+            shards_workers=world.dataloader_workers() > 0 and given["rank"] is not None,
         )
-        if (options.order.lanes or 0) > MOST_LANES:
-            raise OptionError(f"lanes must be at most {MOST_LANES:,}; the largest world size you will use is enough.")
         if options.drop_last and options.pad_last:
             raise OptionError("drop_last and pad_last both say what to do with a short last step. Pass only one.")
         if options.world_size and (options.rank or 0) >= options.world_size:
@@ -78,7 +78,7 @@ def refuse_unknown(unknown: Iterable[str], known: Iterable[str]) -> None:
 def _window(name: str, value: object) -> int | None:
     if isinstance(value, str):
         return None if value == "auto" else Bytes(checks.byte_size(name, value))
-    return min(checks.whole(name, value, 1), 1 << 60)  # as good as endless, and sums stay within int64
+    return checks.whole(name, value, 1)
 
 
 def _steps(name: str, value: object) -> float:

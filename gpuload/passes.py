@@ -6,10 +6,12 @@ import os
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
+
 from gpuload import world
 from gpuload.assembly import Parts, Setting, cautions
 from gpuload.device.choose import find_device
-from gpuload.errors import UsageError, warn
+from gpuload.errors import Error, MemoryLimitError, UsageError, warn
 from gpuload.pipeline.gather import Batch
 from gpuload.pipeline.prefetch import Pipeline
 from gpuload.pipeline.stats import Tally
@@ -79,6 +81,11 @@ class Passes:
             raise self._stale()
         self.check_open()
         options, stepping = self._parts.options, self._parts.stepping()
+        if (copies := world.dataloader_workers()) > 1 and not options.shards_workers:
+            raise UsageError(
+                f"A gpuload.Loader is running in each of a DataLoader's {copies} worker processes, which would "
+                "repeat every row. Iterate the loader directly: it has threads of its own."
+            )
         rank = world.rank(options.rank, stepping.world_size)
         setting = Setting(stepping, self._orders(stepping), rank, find_device(options.device))
         before, run = self._run, _Run(self.cursor.begin(stepping, setting.orders), setting)
@@ -117,8 +124,12 @@ class Passes:
                 run.pipeline = self._parts.start(run.setting, run.place(), self.tally, self._warn_once)
             batch = run.pipeline.take()
             record.delivered += 1
-        except BaseException:
+        except BaseException as error:
             run.stop()  # another next() starts afresh from the cursor, so nothing is skipped
+            if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) and not isinstance(error, Error):
+                raise MemoryLimitError(
+                    "The loader ran out of memory. Lower shuffle_window, memory_limit, batch_size or a Padded length."
+                ) from error
             raise
         return batch
 
@@ -137,7 +148,7 @@ class Passes:
     def _orders(self, stepping: Stepping) -> Orders:
         order, extent, size = self._parts.options.order, self._parts.index.extent, stepping.world_size
         if state := self._adopted:
-            return order.restored(extent, size, state.order, state.mark.place.epoch)
+            return order.restored(extent, state.order, state.mark.place.epoch)
         return order.fresh(extent, size)
 
     def _end_run(self) -> None:

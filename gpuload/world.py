@@ -12,13 +12,13 @@ def world_size(given: int | None) -> int:
     return given or _launched()[1]
 
 
-def rank(given: int | None, size: int) -> int:
+def dataloader_workers() -> int:
+    """How many worker processes a torch DataLoader has, if this is one of them."""
     worker = torch.utils.data.get_worker_info()
-    if worker and worker.num_workers > 1 and given is None:
-        raise UsageError(
-            f"A gpuload.Loader is running in each of a DataLoader's {worker.num_workers} worker processes, which "
-            "would repeat every row. Iterate the loader directly: it has threads of its own."
-        )
+    return worker.num_workers if worker else 0
+
+
+def rank(given: int | None, size: int) -> int:
     if given is None and size > 1:
         given, launched = _launched()
         if launched != size:

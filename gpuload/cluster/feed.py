@@ -3,6 +3,7 @@
 import functools
 import time
 import uuid
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from threading import Event
@@ -43,9 +44,10 @@ class Cluster:
     def client(self) -> Any:
         if self._client is None:
             try:
-                self._client = distributed.get_client(self.address)
+                self._client = distributed.Client(self.address, set_as_default=False)
             except OSError as error:
                 raise self.lost() from error
+            weakref.finalize(self, self._client.close)
         return self._client
 
     def lost(self) -> ClusterError:

@@ -1,6 +1,7 @@
 """The numeric types, by name, and the kernels' description of a conversion between two of them."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ _ROUNDING = {"float16": t.TO_FLOAT16, "bfloat16": t.TO_BFLOAT16, "float32": t.TO
 def dtype_name(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
     if isinstance(dtype, type):
-        name = np.dtype(dtype).name
+        with suppress(TypeError):
+            name = np.dtype(dtype).name
     if name not in DTYPES:
         hint = did_you_mean(name, DTYPES) or f" Use one of {listed(DTYPES, len(DTYPES))}."
         raise OptionError(f"dtype={dtype!r} is not a type that batches can have.{hint}")
@@ -59,14 +61,14 @@ def make_cast(source: str, target: str, fill: Any) -> t.Cast:
     fill = fill if has_fill else storage(target).type(0)
     if source == target:
         zero = as_bits(storage(source).type(0))
-        return t.Cast(t.EXACT, zero, zero, as_bits(fill), has_fill)
+        return t.Cast(t.COPY, zero, zero, as_bits(fill), has_fill)
     (low, high), (least, most) = _limits(source), _limits(target)
     if target == "bool":
         mode = t.TO_BOOL
     elif target in INTEGERS:
-        mode = t.EXACT if source not in FLOATS and least <= low and high <= most else t.TO_INTEGER
+        mode = t.PLAIN if source not in FLOATS and least <= low and high <= most else t.TO_INTEGER
     else:
-        mode = t.EXACT if target in ("float32", "float64") and high <= most else _ROUNDING[target]
+        mode = t.PLAIN if target in ("float32", "float64") and high <= most else _ROUNDING[target]
     kind = storage(source).type
     top = kind(min(high, most))
     if top.item() > most:  # the nearest float to an integer type's largest value may lie above it

@@ -32,6 +32,8 @@ from gpuload.errors import DataError, OptionError, OptionTypeError, listed
 Columns = Sequence[Name] | Mapping[str, Name | Spec]
 
 _PADDING_GUESS = 8  # a batch's longest list over the mean; it only sizes chunks
+# Footers cannot say how large a value is in Python, and making them holds the GIL, so keep such chunks short.
+_STRING_GUESS, _NESTED_GUESS = 512, 8192
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class _Input(NamedTuple):
     dtype: str
     form: Literal["scalar", "list"]
     width: int | None  # None for lists of any length
+    decimal: bool
 
 
 def resolve(columns: Columns | None, contents: Contents, fill: object) -> Layout:
@@ -64,8 +67,12 @@ def resolve(columns: Columns | None, contents: Contents, fill: object) -> Layout
 def unfilled_null(path: Path, dtype: str, where: str) -> DataError:
     return DataError(
         f"Column {shown(path)} has nulls in {where}, and {dtype} has no value for them. Give the Loader or the "
-        f"column's spec a fill= that fits {dtype}, or use mask=True or a float dtype."
+        f"column's spec a fill= that fits {dtype}, or a float dtype; Column and Stack also take mask=True."
     )
+
+
+def misfit(path: Path, dtype: str, where: str) -> DataError:
+    return DataError(f"Column {shown(path)} has a value in {where} that does not fit {dtype}. Choose a wider dtype=.")
 
 
 def _named(columns: object) -> Mapping[str, object]:
@@ -114,6 +121,8 @@ class _Resolver:
 
     def _bare(self, key: Path, path: Path, kind: pa.DataType) -> Iterator[Output]:
         if pa.types.is_struct(kind):
+            if len({field.name for field in kind}) < kind.num_fields:
+                raise DataError(f"Column {shown(path)} has several fields of one name. Leave it out of columns=.")
             for field in kind:
                 yield from self._bare((*key, field.name), (*path, field.name), arrow.plain(field.type))
         elif found := _as_numbers(path, kind):
@@ -188,9 +197,10 @@ class _Resolver:
 def _as_numbers(path: Path, kind: pa.DataType) -> _Input | None:
     if not arrow.is_list(kind):
         dtype = arrow.number_dtype(kind)
-        return _Input(path, dtype, "scalar", 1) if dtype else None
+        return _Input(path, dtype, "scalar", 1, pa.types.is_decimal(kind)) if dtype else None
     dtype = arrow.number_dtype(kind.value_type)
-    return _Input(path, dtype, "list", getattr(kind, "list_size", None)) if dtype else None
+    decimal = pa.types.is_decimal(kind.value_type)
+    return _Input(path, dtype, "list", getattr(kind, "list_size", None), decimal) if dtype else None
 
 
 def _numbers(spec: Spec, path: Path, kind: pa.DataType) -> _Input:
@@ -215,8 +225,10 @@ def _common_dtype(inputs: list[_Input]) -> str:
 def _grouped(inputs: list[_Input], dtype: str, fill: Any) -> tuple[tuple[Source, ...], tuple[Group, ...]]:
     sources, place = [], 0
     members: dict[tuple[str, str], list[tuple[Source, int, int]]] = {}
-    for path, own, form, width in inputs:
+    for path, own, form, width, decimal in inputs:
         read_as = "float32" if own == "float16" and dtype != own else own  # kernels only move float16
+        if decimal and dtype in INTEGERS:  # not by way of float64, which holds only 53 bits
+            read_as = dtype
         sources.append(Source(path, form, read_as))
         members.setdefault((form, read_as), []).append((sources[-1], width or 0, place))
         place += width or 0
@@ -252,7 +264,7 @@ def _sample_bytes(output: Output, contents: Contents) -> tuple[float, float]:
             return size, padding.length * output.itemsize if padding.length else size * _PADDING_GUESS
     elif isinstance(output, Objects):
         size = contents.bytes[output.sources[0].path]
-        return size, size + 64
+        return size, max(size, _NESTED_GUESS if output.kind == "other" else _STRING_GUESS)
     else:
         return 0, 8
     return size, size

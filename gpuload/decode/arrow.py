@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gpuload.columns.layout import Source
+from gpuload.columns.resolve import misfit
 from gpuload.decode.blocks import Piece, Values
 from gpuload.decode.footers import Footers
 from gpuload.decode.slabs import Slab
@@ -18,6 +19,7 @@ from gpuload.errors import DataError
 from gpuload.plan.order import edges_of
 
 _READ_BUFFER = 64 << 10  # a column; without one, pyarrow reads each column chunk whole
+_PAGE_HEADERS = 64 << 10  # an allowance: their statistics may hold whole strings
 
 
 @dataclass
@@ -96,16 +98,18 @@ def _dictionary_columns(footer: pq.FileMetaData, group: int, text: frozenset[str
     As dictionaries they stay near their stored size; a column that fell back to plain would be hashed for nothing.
     """
     chunks, found = footer.row_group(group), []
+    parents = tuple(f"{name}." for name in text)
     for i in range(footer.num_columns):
         leaf = footer.schema.column(i)
-        if leaf.name in text and leaf.path == leaf.name and (chunk := chunks.column(i)).has_dictionary_page:
+        wanted = leaf.physical_type == "BYTE_ARRAY" and f"{leaf.path}.".startswith(parents)
+        if wanted and (chunk := chunks.column(i)).has_dictionary_page:
             data_bytes = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
-            if leaf.physical_type == "BYTE_ARRAY" and data_bytes <= 3 * chunk.num_values + 4096:
+            if data_bytes <= 3 * chunk.num_values + _PAGE_HEADERS:
                 found.append(i)
     return found
 
 
-def unpack(batch: pa.RecordBatch, sources: Sequence[Source]) -> dict[Source, Values | pa.Array]:
+def unpack(batch: pa.RecordBatch, sources: Sequence[Source], piece: Piece) -> dict[Source, Values | pa.Array]:
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     found = {}
     for source in sources:
@@ -113,9 +117,9 @@ def unpack(batch: pa.RecordBatch, sources: Sequence[Source]) -> dict[Source, Val
         for name in source.path[1:]:
             array = pc.struct_field(_storage(array), [name])  # unlike .field(), this keeps the struct's nulls
         if source.form == "scalar":
-            found[source] = _numbers(array, source.dtype)
+            found[source] = _numbers(array, source, piece)
         elif source.form == "list":
-            found[source] = _lists(_storage(array), source.dtype)
+            found[source] = _lists(_storage(array), source, piece)
         else:
             found[source] = _objects(_storage(array))
     return found
@@ -125,9 +129,9 @@ def _storage(array: pa.Array) -> pa.Array:
     return array.storage if isinstance(array, pa.ExtensionArray) else array
 
 
-def _numbers(array: pa.Array, dtype: str) -> Values:
+def _numbers(array: pa.Array, source: Source, piece: Piece) -> Values:
     if type(array) in _CONVERTED or isinstance(array, pa.ExtensionArray):
-        array = _converted(_storage(array), dtype)
+        array = _converted(_storage(array), source, piece)
     validity, data = array.buffers()
     offset, size = array.offset, array.type.byte_width
     if not len(array):
@@ -141,26 +145,36 @@ _DECIMALS = {getattr(pa, name) for name in dir(pa) if name.startswith("Decimal")
 _CONVERTED = {pa.BooleanArray, pa.HalfFloatArray, pa.DictionaryArray, *_DECIMALS}
 
 
-def _converted(array: pa.Array, dtype: str) -> pa.Array:
+def _converted(array: pa.Array, source: Source, piece: Piece) -> pa.Array:
     if isinstance(array, pa.DictionaryArray):
-        return _converted(array.dictionary_decode(), dtype)
+        return _converted(array.dictionary_decode(), source, piece)
+    if type(array) in _DECIMALS and source.dtype != "float64":
+        try:
+            return array.cast(source.dtype)
+        except pa.ArrowInvalid as error:
+            raise misfit(source.path, source.dtype, str(piece)) from error
     if type(array) in _DECIMALS:
         return array.cast(pa.string()).cast(pa.float64())  # the direct cast can miss the nearest float
     if isinstance(array, pa.BooleanArray):
         return array.cast(pa.uint8())
-    return array.cast(pa.float32()) if dtype == "float32" else array
+    return array.cast(pa.float32()) if source.dtype == "float32" else array
 
 
-def _lists(array: pa.Array, dtype: str) -> Values:
-    lengths = array.value_lengths()
+def _lists(array: pa.Array, source: Source, piece: Piece) -> Values:
     present = None
-    if array.null_count:
-        lengths, present = lengths.fill_null(0), array.is_valid().to_numpy(zero_copy_only=False)
-    sizes, flat = lengths.to_numpy(), array.flatten()
-    offsets = edges_of(sizes)
-    if offsets[-1] != len(flat) or np.any(sizes < 0):
+    if array.null_count or isinstance(array, pa.ListViewArray | pa.LargeListViewArray):
+        present = array.is_valid().to_numpy(zero_copy_only=False)
+        offsets, flat = edges_of(array.value_lengths().fill_null(0).to_numpy()), array.flatten()
+    else:  # the same without compute calls, each of which gives up the GIL
+        if isinstance(array, pa.FixedSizeListArray):
+            edges = np.arange(array.offset, array.offset + len(array) + 1) * array.type.list_size
+        else:
+            edges = np.frombuffer(array.offsets.buffers()[1], f"i{array.offsets.type.byte_width}")
+            edges = edges[array.offset : array.offset + len(array) + 1].astype(np.int64)
+        offsets, flat = edges - edges[0], array.values.slice(edges[0], edges[-1] - edges[0])
+    if offsets[-1] != len(flat) or (offsets[1:] < offsets[:-1]).any():
         raise pa.ArrowInvalid("A list column's offsets do not match its values.")
-    return _numbers(flat, dtype)._replace(offsets=offsets, present=present)
+    return _numbers(flat, source, piece)._replace(offsets=offsets, present=present)
 
 
 def _objects(array: pa.Array) -> pa.Array:

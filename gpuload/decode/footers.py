@@ -25,7 +25,7 @@ class Footers:
         with self._lock:
             self._recent[file] = footer
             while len(self._recent) > _MOST_FILES or (
-                len(self._recent) > 1 and sum(f.serialized_size for f in self._recent.values()) > _MOST_STORED_BYTES
+                len(self._recent) > 2 and sum(f.serialized_size for f in self._recent.values()) > _MOST_STORED_BYTES
             ):
                 self._recent.popitem(last=False)
         return footer

@@ -1,12 +1,12 @@
 """load on a GPU: cuDF for the outputs that it decodes faithfully, and pyarrow for the rest."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from threading import Event
 
 from gpuload.columns.casts import storage
-from gpuload.columns.layout import Layout, Numbers
-from gpuload.decode.blocks import Block, Loaded, Piece
+from gpuload.columns.layout import Layout, Numbers, Source
+from gpuload.decode.blocks import Block, Loaded, Piece, Values
 from gpuload.decode.cudf import CudfDecoder
 from gpuload.decode.footers import Footers
 from gpuload.decode.load import Clock, HostLoad
@@ -52,25 +52,32 @@ class GpuLoad:
                 "columns through pyarrow."
             )
         outputs = {number: output for number, output in outputs.items() if number not in refused}
-        blocks = [self._host.blocks(piece, tuple(refused), clock, stop) for piece in pieces]
+        columns = {}
         if outputs:
-            self._add(outputs, pieces, list(itertools.chain(*blocks)), clock)
+            try:
+                with clock("decode"):
+                    columns = self._cudf.read(pieces, sources_of(self._layout, list(outputs)))
+            except MemoryError:
+                raise
+            except Exception as error:  # pyarrow will read it, or else say which file is at fault
+                self._load(pieces, refused | dict.fromkeys(outputs, f"cuDF failed: {error}"), loaded, clock, stop)
+                return
+        blocks = [self._host.blocks(piece, tuple(refused), clock, stop) for piece in pieces]
+        for piece in pieces:
+            piece.file.check_unchanged()
+        with clock("pack"):
+            self._pack(outputs, columns, itertools.chain(*blocks))
         loaded.blocks.extend(blocks)
         for number, output in enumerate(self._layout.outputs):
             if output.sources:
                 loaded.decoders[output.key[0]] = f"arrow: {refused[number]}" if number in refused else "cudf"
 
-    def _add(self, outputs: dict[int, Numbers], pieces: list[Piece], blocks: list[Block], clock: Clock) -> None:
-        """Decode `outputs` of all `pieces` in one call, and give each block its rows of them."""
-        with clock("decode"):
-            columns = self._cudf.read(pieces, sources_of(self._layout, list(outputs)))
-        for piece in pieces:
-            piece.file.check_unchanged()
-        with clock("pack"):
-            packer, start = Packer(self._device), 0
-            for block in blocks:
-                own = {s: v.rows(start, start + block.rows, storage(s.dtype).itemsize) for s, v in columns.items()}
-                for number, output in outputs.items():
-                    packer.pack(block, number, output, own)
-                start += block.rows
-            packer.check()
+    def _pack(self, outputs: dict[int, Numbers], columns: dict[Source, Values], blocks: Iterable[Block]) -> None:
+        """Give each block its rows of `columns`, in which the blocks lie end to end."""
+        packer, start = Packer(self._device), 0
+        for block in blocks:
+            own = {s: v.rows(start, start + block.rows, storage(s.dtype).itemsize) for s, v in columns.items()}
+            for number, output in outputs.items():
+                packer.pack(block, number, output, own)
+            start += block.rows
+        packer.check()

@@ -67,7 +67,7 @@ class HostLoad:
                 if not blocks or blocks[-1].start != start:
                     blocks.append(Block(piece, start, len(batch), {}, {}))
                 with clock("pack"):
-                    columns = unpack(batch, slab.sources)
+                    columns = unpack(batch, slab.sources, piece)
                     for number, output in slab.outputs.items():
                         if isinstance(output, Numbers):
                             packer.pack(blocks[-1], number, output, columns)

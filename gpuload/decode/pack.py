@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from gpuload.columns.layout import Dense, Group, Lists, Numbers, Source, shown
-from gpuload.columns.resolve import unfilled_null
+from gpuload.columns.resolve import misfit, unfilled_null
 from gpuload.decode.blocks import Block, Part, Piece, Values
 from gpuload.device.base import Buffer, Device
 from gpuload.errors import DataError
@@ -42,13 +42,8 @@ class Packer:
         for buffer, output, group, piece in unchecked:
             problems = self._device.download(buffer, np.int64)
             if problems.any():
-                path = group.sources[problems.argmax()].path
-                if problems.max() == t.UNFILLED_NULL:
-                    raise unfilled_null(path, output.dtype, str(piece))
-                raise DataError(
-                    f"Column {shown(path)} has a value in {piece} that does not fit {output.dtype}. Choose a "
-                    "dtype= that holds every value."
-                )
+                complaint = unfilled_null if problems.max() == t.UNFILLED_NULL else misfit
+                raise complaint(group.sources[problems.argmax()].path, output.dtype, str(piece))
 
     def _dense(self, block: Block, number: int, output: Dense, group: Group, members: list[Values]) -> None:
         count = block.rows * output.width
@@ -106,7 +101,7 @@ class Packer:
         mask = part.mask.address if part.mask else 0
         kernel(columns.address, count, rows, part.values.address, mask, row_width, problems.address, group.cast)
         may_be_null = any(starts) or any(values.validity for values in members)
-        if group.cast.mode not in (t.EXACT, t.TO_BOOL) or (may_be_null and not group.cast.has_fill):
+        if group.cast.mode not in (t.COPY, t.PLAIN, t.TO_BOOL) or (may_be_null and not group.cast.has_fill):
             self._unchecked.append((problems, output, group, piece))
 
     def _can_keep(self, output: Numbers, values: Values) -> bool:

@@ -12,7 +12,7 @@ _SLAB_COLUMNS = 16
 class Slab(NamedTuple):
     names: tuple[str, ...]  # of top-level columns
     sources: list[Source]
-    text: frozenset[str]  # the names that may be read as dictionaries
+    text: frozenset[str]  # the names whose strings may be read as dictionaries
     outputs: dict[int, Output]  # by number; a Stack has only the groups that this slab can pack
 
 
@@ -25,7 +25,7 @@ def cut_into_slabs(layout: Layout, numbers: Sequence[int]) -> list[Slab]:
     for start in range(0, len(names), _SLAB_COLUMNS):
         own = dict.fromkeys(names[start : start + _SLAB_COLUMNS])
         read = [source for source in sources if source.path[0] in own]
-        text = frozenset(source.path[0] for source in read if source.form == "object" and not source.path[1:])
+        text = frozenset(source.path[0] for source in read if source.form == "object")
         within = {number: part for number, output in outputs.items() if (part := _within(output, set(own)))}
         slabs.append(Slab(tuple(own), read, text, within))
     return slabs

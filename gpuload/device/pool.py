@@ -61,7 +61,10 @@ class Pool:
 
 def _map(nbytes: int) -> _Memory:
     """Pages of its own, which go back to the system the moment that the pool lets them go."""
-    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    try:
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"Cannot map {nbytes} bytes") from error
     with suppress(AttributeError, OSError):  # fewer faults, and far fewer TLB misses in a random gather
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)

@@ -1,6 +1,5 @@
 """gather: shuffle and collate one chunk, from blocks straight into its batches' tensors."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -61,17 +60,13 @@ class _Gather:
     def __init__(self, chunk: Chunk, resident: Resident, device: Device) -> None:
         self._chunk, self._resident, self._device = chunk, resident, device
         self._slots = sum(chunk.sizes)
+        self._picked: dict[bool, Buffer] = {}
         self.exported: list[Any] = []
 
-    @functools.cached_property
-    def _host_picks(self) -> Buffer:
-        return self._resident.pick(Buffer.of(self._chunk.runs), self._slots, self._device.host)
-
-    @functools.cached_property
-    def _picks(self) -> Buffer:
-        if self._device.on_host:
-            return self._host_picks
-        return self._resident.pick(Buffer.of(self._chunk.runs), self._slots, self._device)
+    def _picks(self, device: Device) -> Buffer:
+        if device.on_host not in self._picked:
+            self._picked[device.on_host] = self._resident.pick(Buffer.of(self._chunk.runs), self._slots, device)
+        return self._picked[device.on_host]
 
     def dense(self, outputs: list[Dense]) -> list[Sequence[Any]]:
         """As the others, but for all dense outputs, in one launch."""
@@ -83,7 +78,9 @@ class _Gather:
         rows = [(target.address, size) for target, size in zip(targets, row_bytes, strict=True)]
         table, sources = device.upload(Buffer.of(np.array(rows))), self._resident.address("planes", device)
         segments = len(self._resident.blocks)
-        device.kernels.gather_rows(self._picks.address, slots, table.address, len(rows), sources, segments)
+        device.kernels.gather_rows(
+            self._picks(self._device).address, slots, table.address, len(rows), sources, segments
+        )
 
         filled, results = iter(targets), list[Sequence[Any]]()
         for output in outputs:
@@ -95,13 +92,15 @@ class _Gather:
 
     def numbers(self) -> Sequence[Any]:
         target, firsts = self._device.empty(8 * self._slots), self._resident.address("firsts", self._device)
-        self._device.kernels.number(self._picks.address, self._slots, self._chunk.real, firsts, target.address)
+        self._device.kernels.number(
+            self._picks(self._device).address, self._slots, self._chunk.real, firsts, target.address
+        )
         return self._export(target, "int64", [(size,) for size in self._chunk.sizes])
 
     def lists(self, number: int, output: Lists) -> Sequence[Any]:
         device, sizes = self._device, self._chunk.sizes
         padding = output.padding or Padding(t.RAGGED, as_bits(storage(output.dtype).type(0)), False, None)
-        where = self._host_picks.address, np.array(sizes), *self._resident.lists[number]
+        where = self._picks(self._device.host).address, np.array(sizes), *self._resident.lists[number]
         how = output.itemsize, padding.length or t.LONGEST, padding.truncate == "left"
         spans, counts, extents = device.host.kernels.plan_spans(*where, *how)
         table, target = (
@@ -117,14 +116,14 @@ class _Gather:
         return list(map(kind, values, self._export(device.upload(Buffer.of(counts)), "int64", counted)))
 
     def objects(self, number: int, output: Objects) -> Sequence[Any]:
-        picks = self._host_picks.view(np.int64)
+        picks = self._picks(self._device.host).view(np.int64)
         order = picks.argsort()
         segments, rows = np.divmod(picks[order], 1 << t.ROW_BITS)
         values = np.empty(self._slots, object)
         for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(segments)) + 1, self._slots]):
             block = self._resident.blocks[segments[start]]
             try:
-                values[order[start:stop]] = _python_values(block.objects[number].take(rows[start:stop]), output)
+                values[order[start:stop]] = _python_values(block.objects[number], rows[start:stop], output)
             except (pa.ArrowException, ValueError, OverflowError) as error:
                 raise DataError(
                     f"Column {shown(output.sources[0].path)} has a value in {block.piece} that Python cannot "
@@ -140,9 +139,15 @@ class _Gather:
         return tensors
 
 
-def _python_values(array: pa.Array, output: Objects) -> Any:
+def _python_values(array: pa.Array, rows: Any, output: Objects) -> Any:
+    try:
+        taken = array.take(rows)
+    except pa.ArrowNotImplementedError:  # string and binary views
+        return np.fromiter((array[row].as_py() for row in rows.tolist()), object, len(rows))
     if output.kind == "other":
-        return np.fromiter(array.to_pylist(), object, len(array))
-    if isinstance(array, pa.DictionaryArray):
-        array = array.dictionary_decode()
-    return array.to_numpy(zero_copy_only=False)
+        return np.fromiter(taken.to_pylist(), object, len(rows))
+    if not isinstance(taken, pa.DictionaryArray):
+        return taken.to_numpy(zero_copy_only=False)
+    # Equal strings share one object, so that a chunk stays as small as its dictionary.
+    used, places = np.unique(taken.indices.cast(pa.int64()).fill_null(-1).to_numpy(), return_inverse=True)
+    return taken.dictionary.take(pa.array(used, mask=used < 0)).to_numpy(zero_copy_only=False)[places]

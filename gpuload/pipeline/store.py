@@ -54,7 +54,9 @@ class Store:
         for window in windows:
             self._holds[window] += 1
             if window not in self._windows:
-                self._windows[window] = [self._hold(self._piece_of(span)) for span in window.spans]
+                # In stored order, so that a file's footer is parsed once for all its shards in the window.
+                slots = {span: self._hold(self._piece_of(span)) for span in sorted(window.spans)}
+                self._windows[window] = [slots[span] for span in window.spans]
 
     def release(self, windows: Iterable[Window]) -> None:
         for window in windows:

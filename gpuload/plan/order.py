@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Shuffle = bool | Literal["local"]
 MOST_LANES = 1 << 20
+ENDLESS = 1 << 60  # samples: more than any data set has, while sums stay within int64
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """From the options, some of them left to defaults or given in bytes, to an Order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpuload.errors import StateError
-from gpuload.plan.order import Order, Shuffle
+from gpuload.plan.order import ENDLESS, Order, Shuffle
 
 _AUTO_SHARDS, _AUTO_LEAST, _AUTO_MOST = 8, 256 * 10**6, 2 * 10**9
 
@@ -22,7 +22,10 @@ class Extent(NamedTuple):
     decoded_bytes: int
 
     def samples_in(self, nbytes: int) -> int:
-        return max(1, nbytes * self.samples // max(1, self.decoded_bytes))
+        return min(max(1, nbytes * self.samples // max(1, self.decoded_bytes)), ENDLESS)
+
+    def window_samples(self, window: int) -> int:
+        return self.samples_in(window) if isinstance(window, Bytes) else min(window, ENDLESS)
 
 
 class Orders(NamedTuple):
@@ -49,12 +52,10 @@ class OrderOptions:
         order = Order(self.shuffle or False, self.seed or 0, *self._sizes(extent, world_size))
         return Orders(order, 0, order)
 
-    def restored(self, extent: Extent, world_size: int, saved: Order, epoch: int) -> Orders:
+    def restored(self, extent: Extent, saved: Order, epoch: int) -> Orders:
         """`saved` throughout, unless explicit lanes or an explicit window take over after `epoch`."""
-        lanes, window = self._sizes(extent, world_size)
-        if (self.lanes is None or lanes == saved.lanes) and (self.window is None or window == saved.window):
-            return Orders(saved, epoch, saved)
-        return Orders(saved, epoch, Order(saved.shuffle, saved.seed, lanes, window))
+        window = saved.window if self.window is None else extent.window_samples(self.window)
+        return Orders(saved, epoch, replace(saved, lanes=self.lanes or saved.lanes, window=window))
 
     def check_agrees(self, saved: Order) -> None:
         for name, given, found in (("shuffle", self.shuffle, saved.shuffle), ("seed", self.seed, saved.seed)):
@@ -71,5 +72,5 @@ class OrderOptions:
             if self.lanes:
                 window = max(window // self.lanes, min(extent.largest_shard, window))
         else:
-            window = extent.samples_in(self.window) if isinstance(self.window, Bytes) else self.window
+            window = extent.window_samples(self.window)
         return self.lanes or (1 if extent.samples <= window else world_size), window

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from gpuload.errors import StateError, listed
-from gpuload.plan.order import MOST_LANES, Order
+from gpuload.plan.order import ENDLESS, MOST_LANES, Order
 from gpuload.plan.steps import Place
 
 VERSION = 1
@@ -72,7 +72,7 @@ class State:
             )
         if not isinstance(saved["shuffle"], bool) and saved["shuffle"] != "local":
             raise _not_a_state(f"'shuffle' is {saved['shuffle']!r}")
-        sizes = _whole(saved, "lanes", 1, MOST_LANES), _whole(saved, "window", 1, 1 << 62)
+        sizes = _whole(saved, "lanes", 1, MOST_LANES), _whole(saved, "window", 1, ENDLESS)
         order = Order(saved["shuffle"], _whole(saved, "seed", -math.inf), *sizes)
         place = Place(_whole(saved, "epoch"), _whole(saved, "position", 0, data.samples))
         if "steps" not in extra:

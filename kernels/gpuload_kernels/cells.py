@@ -39,7 +39,7 @@ def convert(value: Any, mode: int, cast: t.Cast) -> tuple[Any, Any]:
     `mode` is `cast.mode`, passed apart so that a loop can make it a constant.
     """
     target = type(cast.fill)
-    if mode == t.EXACT:
+    if mode <= t.PLAIN:
         return target(value), True
     if mode == t.TO_BOOL:
         return target(value != type(value)(0)), True

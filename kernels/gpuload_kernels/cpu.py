@@ -39,8 +39,8 @@ def _pack_run(column: Any, start: int, count: int, target: int, mask: int, cast:
     if start >= 0:
         # Nulls are converted with the rest and then overwritten, which lets these loops vectorise.
         source = pointer(column[t.VALUES] + start * size, type(cast.low))
-        if cast.mode == t.EXACT:
-            fits = _convert_all(source, out, count, t.EXACT, cast)
+        if cast.mode <= t.PLAIN:
+            fits = _convert_all(source, out, count, t.PLAIN, cast)
         elif cast.mode == t.TO_FLOAT:
             fits = _convert_all(source, out, count, t.TO_FLOAT, cast)
         else:
@@ -92,7 +92,7 @@ def pack_scalars(
 ) -> None:
     """As `pack_vectors`, for columns of WIDTH 1 in order of PLACE: a transposition."""
     source_size, size = size_of(cast.low), size_of(cast.fill)
-    plain = cast.mode == t.EXACT and source_size == size and not mask
+    as_it_is = cast.mode == t.COPY and not mask
     found = pointer(problems, np.int64)
     tile = min(256, max(32, _TILE_BYTES // (count * size) & -SIDE))
     scratch = np.empty(SIDE * 8 + (SIDE * 8 + 1) * tile, np.uint8)
@@ -110,7 +110,7 @@ def pack_scalars(
                 ahead = left + i + SIDE
                 soon = table_row(columns, ahead % count, t.COLUMN_FIELDS)[t.VALUES]
                 _prefetch_all(soon + (top + ahead // count * tile) * source_size, tile * source_size)
-                if plain and not column[t.VALIDITY]:
+                if as_it_is and not column[t.VALIDITY]:
                     lines[i] = column[t.VALUES] + top * size
                     continue
                 lines[i] = staged + i * 8 * tile

@@ -30,8 +30,8 @@ RAGGED, LONGEST = -1, 0
 ROW_BITS = 36
 ROW_MASK = (1 << ROW_BITS) - 1
 
-# How pack converts. EXACT cannot fail; the 16-bit floats are written as uint16.
-EXACT, TO_INTEGER, TO_BOOL, TO_FLOAT, TO_FLOAT16, TO_BFLOAT16 = range(6)
+# How pack converts. COPY keeps the bits, and PLAIN is a cast that cannot fail; the 16-bit floats are written as uint16.
+COPY, PLAIN, TO_INTEGER, TO_BOOL, TO_FLOAT, TO_FLOAT16, TO_BFLOAT16 = range(7)
 
 # What pack reports for each column.
 FINE, UNFILLED_NULL, MISFIT = range(3)

@@ -1,4 +1,5 @@
 import re
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +35,7 @@ def table(tmp_path_factory):
         (gl.Column("vector", shape=(2, 2)), ValueError, "needs 4 values a row, but column 'vector' has 3"),
         (gl.Column("four", shape=-1), ValueError, "side of shape must be a whole number"),
         (gl.Column("id", dtype="flaot32"), ValueError, "Did you mean 'float32'"),
+        (gl.Column("id", dtype=np.floating), ValueError, "is not a type that batches can have"),
         (gl.Column("count", fill=0.5), ValueError, "fill=0.5 does not fit 'out', which is int64"),
         (gl.Column("count", fill=float("nan")), ValueError, "fill=nan does not fit"),
         (gl.Column("x_1", dtype="float16", fill=1e9), ValueError, "does not fit"),
@@ -74,6 +76,7 @@ def test_bad_columns_are_refused(table, columns, message):
         ([[1], [2], None], gl.Column("x", shape=1), "has nulls in"),
         ([1, 2, 2**31], gl.Stack(["id", "x"], dtype="int32"), "has a value in"),
         ([1.0, 2.0, 1e300], gl.Column("x", dtype="float32"), "has a value in"),
+        (pa.array(map(Decimal, ["1", "2", "2.5"])), gl.Column("x", dtype="int64"), "has a value in"),
         ([[1], [2], []], gl.Column("x", shape=1), "has a list of 0 values in"),
         ([[1], [2], [3, 4]], gl.Padded("x", length=1), "has a list of 2 values in"),
         (pa.array([b"a", b"b", b"\xff"]).view(pa.string()), "x", "has a value in"),
@@ -84,6 +87,11 @@ def test_a_value_that_cannot_be_delivered_names_its_column_and_row_group(tmp_pat
     loader = gl.Loader(path, 2, columns={"out": spec})
     with refused(ValueError, re.escape(f"Column 'x' {message} row group 1 of '{path}'")):
         list(loader)
+
+
+def test_running_out_of_memory_says_what_to_lower(table):
+    with refused(MemoryError, "Lower .* Padded length"):
+        list(gl.Loader(table, 4, columns={"out": gl.Padded("tokens", length=10**14, fill=0)}))
 
 
 def test_names_are_quoted_in_messages(tmp_path):

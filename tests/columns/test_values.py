@@ -63,7 +63,7 @@ def test_nulls_follow_the_spec_then_the_loader_then_the_type(tmp_path):
     assert one(tmp_path, [False, True], fill=-1).tolist() == [False, True]
 
 
-@pytest.mark.parametrize("kind", [pa.list_, pa.large_list])
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list, pa.list_view])
 def test_lists_with_empties_and_nulls(tmp_path, kind):
     values = pa.array([[1, 2], [], None, [3, None, 5]], kind(pa.int32()))
     ragged = one(tmp_path, values, fill=-1)
@@ -123,13 +123,33 @@ def test_stack_keeps_the_order_given_and_a_glob_s_schema_order(tmp_path):
     assert (batch["y"].tolist(), batch["y"].dtype) == ([[1, 2]], torch.int8)
 
 
+@pytest.mark.parametrize("source", ["int32", "uint32", "int64"])
+def test_stacked_integers_become_floats_of_the_same_width(tmp_path, source):
+    spec = gl.Stack(["x", "x"], dtype=f"float{source[-2:]}")
+    assert one(tmp_path, np.array([1, 2, 3], source), spec).tolist() == [[1, 1], [2, 2], [3, 3]]
+
+
+def test_a_decimal_becomes_an_integer_exactly(tmp_path):
+    values = pa.array([decimal.Decimal(1234567890123456789), None], pa.decimal128(38, 0))
+    assert one(tmp_path, values, gl.Column("x", dtype="int64", fill=-1)).tolist() == [1234567890123456789, -1]
+
+
+def test_repeated_strings_share_their_memory(tmp_path):
+    path = write(tmp_path, {"x": ["a" * 4000, None] * 500, "s": [{"t": "b" * 4000}] * 1000})
+    (batch,) = gl.Loader(path, 1000)
+    assert batch["x"] == ["a" * 4000, None] * 500
+    assert (len(set(map(id, batch["x"]))), len(set(map(id, batch["s"]["t"])))) == (2, 1)
+
+
 def test_float16_widens(tmp_path):
     assert (
         one(tmp_path, np.float16([0.1, 3]), gl.Column("x", dtype=np.float32)).tolist() == np.float16([0.1, 3]).tolist()
     )
 
 
-@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int32(), pa.string())], ids=str)
+@pytest.mark.parametrize(
+    "kind", [pa.string(), pa.large_string(), pa.string_view(), pa.dictionary(pa.int32(), pa.string())], ids=str
+)
 @pytest.mark.parametrize("use_dictionary", [True, False])
 def test_strings_stay_in_step_with_tensors(tmp_path, kind, use_dictionary):
     values = ["a", "", None, "é😀", "a", "b", "c\0"]
@@ -153,6 +173,7 @@ def test_bytes_and_structs(tmp_path):
         pa.array([[{"a": 1}], [], None]),
         pa.array([["a"], ["b"], ["c"]]),
         pa.array([[("k", 1)], [], None], pa.map_(pa.string(), pa.int8())),
+        pa.array([["a"], None, ["c", "d"]], pa.list_(pa.string_view())),
         pa.array([None, None, None]),
     ],
     ids=lambda values: str(values.type),

@@ -75,6 +75,13 @@ def test_what_cudf_cannot_read_goes_through_pyarrow_unless_it_is_insisted_on(tmp
         list(gl.Loader(path, 9, decoder="cudf"))
 
 
+def test_when_cudf_fails_pyarrow_takes_over_unless_it_is_insisted_on(table, monkeypatch):
+    monkeypatch.setattr(standins.cudf.plc.io.parquet, "read_parquet", lambda options, stream: 1 / 0)
+    assert compare.loader(table, 30, columns=FEW).decoders["id"] == ["arrow: cuDF failed: division by zero"]
+    with refused(RuntimeError, r"cannot decode row group 0 of .*a\.parquet.*division by zero"):
+        list(gl.Loader(table, 5, columns=FEW, decoder="cudf"))
+
+
 @pytest.mark.parametrize(
     ("values", "spec", "message"),
     [([[1], [2], [None]], "x", "has nulls"), (pa.array([1, 2, 300]), gl.Column("x", dtype="int8"), "has a value")],

@@ -153,6 +153,7 @@ _PACKS = [
     ("pack_scalars", [1] * 35, 41, "float64", "float32", 0, True),
     ("pack_scalars", [1] * 17, 33, "int64", "int64", 2, False),
     ("pack_scalars", [1] * 9, 24, "int64", "uint8", 0, False),
+    ("pack_scalars", [1] * 9, 17, "int32", "float32", 0, False),  # one width, but not the same bits
     ("pack_scalars", [1] * 8, 16, "int16", "int16", 0, False),
     ("pack_scalars", [1] * 3, 1, "int64", "int32", 1, True),
     ("pack_vectors", [3, 40, 1, 5], 19, "float64", "float32", 2, True),

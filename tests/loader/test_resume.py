@@ -106,7 +106,7 @@ def test_a_state_fits_a_loader_with_other_steps(data, epochs, saved, steps):
 
 
 def test_explicit_lanes_or_window_apply_from_the_next_epoch(data, epochs):
-    for change in ({"lanes": 2, "shuffle_window": 40}, {"shuffle_window": 60}):
+    for change in ({"lanes": 2}, {"shuffle_window": 60}):
         loader, fresh = restored(data, state_after(data, 4), **change), gl.Loader(data, 10, **SHUFFLED | change)
         fresh.set_epoch(1)
         assert [ids(loader), ids(loader)] == [epochs[0][4:], ids(fresh)]

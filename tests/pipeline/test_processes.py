@@ -87,7 +87,7 @@ class Wrapper(torch.utils.data.IterableDataset):
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded", "ignore:This DataLoader will create")
 @pytest.mark.parametrize(("start", "wrap"), [("fork", None), ("spawn", None), ("fork", Wrapper)])
 def test_a_dataloader_around_it_is_explained(data, start, wrap):
-    loader = gl.Loader(data, 10, device="cpu")
+    loader = gl.Loader(data, 10, device="cpu", rank=0, world_size=1)
     next(held := iter(loader))
     outer = torch.utils.data.DataLoader(wrap(loader) if wrap else loader, num_workers=2, multiprocessing_context=start)
     batches = iter(outer)
@@ -95,6 +95,21 @@ def test_a_dataloader_around_it_is_explained(data, start, wrap):
         next(batches)
     batches._shutdown_workers()
     assert len(ids(held)) == 10
+
+
+def test_a_process_forked_while_threads_are_busy_can_load(busy):
+    script = """
+        import math, os, signal, sys, gpuload as gl
+        batches = iter(gl.Loader(sys.argv[1], 500_000, shuffle=True, steps=math.inf, device="cpu"))
+        for _ in range(5):
+            next(batches), next(batches)
+            if not os.fork():
+                signal.alarm(20)
+                next(iter(gl.Loader(sys.argv[1], 10, device="cpu")))
+                os._exit(0)
+            print(os.wait()[1])
+    """
+    assert run(python(script, busy)).stdout == "0\n" * 5
 
 
 def test_a_forked_child_can_go_on(data):
