@@ -1,7 +1,7 @@
 """Joins a plan, a device and an executor into a running pipeline, and sizes its buffers."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -55,7 +55,7 @@ class Parts:
         size = world_size or world.world_size(options.world_size)
         return Stepping(self.index.extent.samples, options.batch_size, size, options.drop_last, options.pad_last)
 
-    def start(self, setting: Setting, place: Place, tally: Tally, warn: Callable[[str], None]) -> Pipeline:
+    def start(self, setting: Setting, place: Place, tally: Tally) -> Pipeline:
         options, layout = self.options, self.layout
         size, orders = setting.stepping.world_size, [setting.orders.of(place.epoch), setting.orders.later]
         window_bytes = self._window_bytes(orders, size)
@@ -64,7 +64,7 @@ class Parts:
             keep=min(options.memory_limit or math.inf, _WINDOWS_HELD * window_bytes) + _KEPT_FOR_CHUNKS,
         )
         limit = options.memory_limit or device.free_bytes()
-        self._check_fits(window_bytes, limit, warn)
+        self._check_fits(window_bytes, limit)
 
         workers = options.workers or world.share_of_cores()
         if self.cluster:
@@ -101,15 +101,14 @@ class Parts:
         """The bytes in one window of each of a rank's lanes."""
         return max(_held(order, self.index.extent, world_size) for order in orders) * self.layout.block_bytes
 
-    def _check_fits(self, needed: float, limit: int, warn: Callable[[str], None]) -> None:
-        given = self.options.memory_limit
-        room = f"memory_limit is {shown_size(limit)}" if given else "less is free"
-        fix = f"Lower shuffle_window or lanes, or load fewer columns{', or raise memory_limit' if given else ''}."
+    def _check_fits(self, needed: float, limit: int) -> None:
         if needed > limit:
-            raise MemoryLimitError(f"This rank's current windows take about {shown_size(needed)}, but {room}. {fix}")
-        peak = min(2 * needed, self.index.extent.samples * self.layout.block_bytes)
-        if peak > limit:
-            warn(f"A batch that spans two windows needs both, about {shown_size(peak)}, but {room}. {fix}")
+            given = self.options.memory_limit
+            room = f"memory_limit is {shown_size(limit)}" if given else f"only {shown_size(limit)} is free"
+            raise MemoryLimitError(
+                f"This rank's current windows take about {shown_size(needed)}, but {room}. Lower shuffle_window or "
+                f"lanes, or load fewer columns{', or raise memory_limit' if given else ''}."
+            )
 
 
 def _held(order: Order, extent: Extent, world_size: int) -> int:

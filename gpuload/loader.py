@@ -15,7 +15,7 @@ from gpuload.dataset.dataset import Dataset
 from gpuload.errors import DataError, UnsupportedError, listed
 from gpuload.options import Options, refuse_unknown
 from gpuload.passes import Passes
-from gpuload.pipeline.gather import Batch
+from gpuload.pipeline.batches import Batch
 from gpuload.pipeline.stats import Stats
 from gpuload.plan.state import State
 from gpuload.storage.listing import Source

@@ -12,7 +12,7 @@ from gpuload import world
 from gpuload.assembly import Parts, Setting, cautions
 from gpuload.device.choose import find_device
 from gpuload.errors import Error, MemoryLimitError, UsageError, warn
-from gpuload.pipeline.gather import Batch
+from gpuload.pipeline.batches import Batch
 from gpuload.pipeline.prefetch import Pipeline
 from gpuload.pipeline.stats import Tally
 from gpuload.plan.cursor import Cursor, Pass
@@ -110,7 +110,9 @@ class Passes:
                 f"{stepping.world_size} ranks without an empty batch. Pass pad_last=True to keep them."
             )
         for message in messages:
-            self._warn_once(message)
+            if message not in self._warned:
+                self._warned.add(message)
+                warn(message)
 
     def take(self, run: _Run) -> Batch:
         if run is not self._run:
@@ -121,7 +123,7 @@ class Passes:
             raise StopIteration
         try:
             if not run.pipeline or run.pipeline.pid != os.getpid():  # threads do not survive a fork
-                run.pipeline = self._parts.start(run.setting, run.place(), self.tally, self._warn_once)
+                run.pipeline = self._parts.start(run.setting, run.place(), self.tally)
             batch = run.pipeline.take()
             record.delivered += 1
         except BaseException as error:
@@ -132,11 +134,6 @@ class Passes:
                 ) from error
             raise
         return batch
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
 
     def _stale(self) -> UsageError:
         self.check_open()

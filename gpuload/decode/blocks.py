@@ -60,10 +60,12 @@ class Block(NamedTuple):
     rows: int
     parts: dict[int, Part]  # by the output's number in the layout
     objects: dict[int, pa.Array]
+    numbers: Buffer | None = None  # in stored order; only a carried block needs them, since its rows are scattered
 
     @property
     def first(self) -> int:
-        return self.piece.first + self.start - self.piece.start
+        """As the `number` kernel takes it."""
+        return -self.numbers.address if self.numbers else self.piece.first + self.start - self.piece.start
 
 
 class Loaded(NamedTuple):

@@ -1,7 +1,7 @@
 """A layout's columns in slabs: few enough to be decoded and packed while they are in cache."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuload.columns.layout import Group, Layout, Numbers, Output, Source
@@ -20,10 +20,9 @@ def cut_into_slabs(layout: Layout, numbers: Sequence[int]) -> list[Slab]:
     """Slabs for the outputs with these numbers."""
     outputs = {number: layout.outputs[number] for number in numbers}
     sources = sources_of(layout, numbers)
-    names = list(dict.fromkeys(source.path[0] for source in sources))
     slabs = []
-    for start in range(0, len(names), _SLAB_COLUMNS):
-        own = dict.fromkeys(names[start : start + _SLAB_COLUMNS])
+    for names in _names_by_slab(outputs.values()):
+        own = dict.fromkeys(names)
         read = [source for source in sources if source.path[0] in own]
         text = frozenset(source.path[0] for source in read if source.form == "object")
         within = {number: part for number, output in outputs.items() if (part := _within(output, set(own)))}
@@ -33,6 +32,21 @@ def cut_into_slabs(layout: Layout, numbers: Sequence[int]) -> list[Slab]:
 
 def sources_of(layout: Layout, numbers: Sequence[int]) -> list[Source]:
     return list(dict.fromkeys(source for number in numbers for source in layout.outputs[number].sources))
+
+
+def _names_by_slab(outputs: Iterable[Output]) -> list[list[str]]:
+    """An output stays in one slab unless it is twice as wide, since each slab is a pass over its memory."""
+    slabs: list[list[str]] = []
+    placed: set[str] = set()
+    for output in outputs:
+        names = [name for name in dict.fromkeys(source.path[0] for source in output.sources) if name not in placed]
+        placed.update(names)
+        if slabs and len(slabs[-1]) + len(names) <= _SLAB_COLUMNS:
+            slabs[-1] += names
+        elif names:
+            size = len(names) if len(names) <= 2 * _SLAB_COLUMNS else _SLAB_COLUMNS
+            slabs += [names[start : start + size] for start in range(0, len(names), size)]
+    return slabs
 
 
 def _within(output: Output, names: set[str]) -> Output | None:

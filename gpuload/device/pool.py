@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SMALLEST = 32 << 10  # malloc does well below this
+_HUGE_PAGE = 2 << 20
 _size = attrgetter("size")
 _Memory = NDArray[np.uint8]
 
@@ -61,13 +62,18 @@ class Pool:
 
 def _map(nbytes: int) -> _Memory:
     """Pages of its own, which go back to the system the moment that the pool lets them go."""
+    slack = _HUGE_PAGE if nbytes >= _HUGE_PAGE else 0  # never touched, so it takes no memory
     try:
-        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        pages = mmap.mmap(-1, nbytes + slack, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"Cannot map {nbytes} bytes") from error
+    memory = np.frombuffer(pages, np.uint8)
+    if not slack:
+        return memory
+    start = -memory.ctypes.data % _HUGE_PAGE
     with suppress(AttributeError, OSError):  # fewer faults, and far fewer TLB misses in a random gather
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+        pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    return memory[start : start + nbytes]
 
 
 class _Lease:

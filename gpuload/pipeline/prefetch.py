@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from gpuload.device.base import Fence
 from gpuload.errors import UsageError
-from gpuload.pipeline.gather import Batch
+from gpuload.pipeline.batches import Batch
 from gpuload.pipeline.producer import Job, Producer
 
 T = TypeVar("T")

@@ -8,19 +8,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from gpuload.columns.layout import Layout
-from gpuload.decode.blocks import Loaded, Piece
+from gpuload.decode.blocks import Block, Loaded, Piece
 from gpuload.decode.choose import Load
 from gpuload.device.base import Device
-from gpuload.pipeline.gather import Gathered, gather
+from gpuload.pipeline.batches import Gathered, make_batches
+from gpuload.pipeline.carry import make_block, split_off
 from gpuload.pipeline.resident import Resident
 from gpuload.pipeline.stats import Tally
 from gpuload.pipeline.store import Store
 from gpuload.pipeline.threads import Threads
 from gpuload.plan.order import Span, Window
 from gpuload.plan.schedule import Chunk
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Producer:
         self._current: dict[int, Window] = {}  # by lane, at the far end of the plan
         self._current_epoch = -1
         self._resident: Resident | None = None
-        self._gathering: dict[Future[Gathered], Chunk] = {}
+        self._gathering: dict[Future[Any], Chunk] = {}
+        self._carry: Future[Block] | None = None  # for the first planned chunk
         self._undelivered = 0
         self._store = Store(job.piece_of, job.layout.block_bytes, job.budget, job.load_bytes)
 
@@ -70,7 +74,9 @@ class Producer:
         last: Future[Gathered] = Future()
         try:
             while not self._stop.is_set():
-                if not self._events.empty() or not (self._start_gather() or self._start_load() or self._plan()):
+                if not self._events.empty() or not (
+                    self._start_gather() or self._start_carry() or self._start_load() or self._plan()
+                ):
                     self._handle(self._events.get())
             last.cancel()
         except BaseException as error:
@@ -81,7 +87,7 @@ class Producer:
         self._loaders.join()
         while not self._events.empty():  # a future in there refers back to it, which would need the garbage collector
             self._events.get()
-        del self._store, self._resident, self._job, self._loaders, self._gatherers
+        del self._store, self._resident, self._carry, self._job, self._loaders, self._gatherers
 
     def _handle(self, event: Future[Any] | str) -> None:
         if event == "stop":
@@ -89,6 +95,9 @@ class Producer:
         elif isinstance(event, str):
             self._undelivered -= 1
         elif event in self._gathering:
+            if event is self._carry:
+                self._store.adopt(self._planned[0].windows[-1], event.result())
+                self._carry = None
             self._gathered(self._gathering.pop(event))
         else:
             self._store.finish(event)
@@ -114,21 +123,32 @@ class Producer:
         return True
 
     def _start_gather(self) -> bool:
-        if not self._planned or self._undelivered >= self._job.depth:
+        if not self._planned or self._carry or self._undelivered >= self._job.depth:
             return False
         chunk = self._planned[0]
         if not self._resident or self._resident.windows != chunk.windows:
             self._resident = None
             if not all(map(self._store.is_ready, chunk.windows)):
                 return False
-            self._resident = Resident(chunk.windows, list(map(self._store.blocks, chunk.windows)), self._job.layout)
+            self._resident = self._resident_for(chunk)
         self._planned.popleft()
         self._planned_bytes -= sum(chunk.sizes) * self._job.layout.block_bytes
         self._undelivered += 1
-        future = self._gatherers.submit(functools.partial(_gather, self._job, chunk, self._resident))
-        self._gathering[future] = chunk
-        future.add_done_callback(self._events.put)
-        self.ready.put(future)
+        self.ready.put(self._submit_gather(make_batches, chunk, self._resident))
+        return True
+
+    def _start_carry(self) -> bool:
+        """While the next chunk waits for a load, let go of the windows that only it still needs."""
+        if not self._planned or self._gathering or len(self._planned[0].windows) < 2:
+            return False
+        chunk, store = self._planned[0], self._store
+        ready = [window for window in chunk.windows if store.is_ready(window)]
+        leaving = [window for window in ready if store.is_last_use(window)]
+        # A chunk that is as large as these windows would gain nothing.
+        if len(ready) == len(chunk.windows) or sum(window.size for window in leaving) <= sum(chunk.sizes):
+            return False
+        taken, self._planned[0] = split_off(chunk, leaving)
+        self._carry = self._submit_gather(make_block, taken, self._resident_for(taken))
         return True
 
     def _start_load(self) -> bool:
@@ -146,6 +166,15 @@ class Producer:
             self._resident = None
         self._store.release(chunk.windows)
 
+    def _resident_for(self, chunk: Chunk) -> Resident:
+        return Resident(chunk.windows, list(map(self._store.blocks, chunk.windows)), self._job.layout)
+
+    def _submit_gather(self, make: Callable[..., T], chunk: Chunk, resident: Resident) -> Future[T]:
+        future = self._gatherers.submit(functools.partial(_gather, self._job, make, chunk, resident))
+        self._gathering[future] = chunk
+        future.add_done_callback(self._events.put)
+        return future
+
     def _submit_load(self, pieces: list[Piece], after: Future[Loaded] | None) -> Future[Loaded]:
         future = self._loaders.submit(functools.partial(_load, self._job, pieces, after, self._stop))
         future.add_done_callback(self._events.put)
@@ -160,9 +189,9 @@ def _load(job: Job, pieces: list[Piece], after: Future[Loaded] | None, stop: thr
     return loaded
 
 
-def _gather(job: Job, chunk: Chunk, resident: Resident) -> Gathered:
+def _gather(job: Job, make: Callable[..., T], chunk: Chunk, resident: Resident) -> T:
     start = time.perf_counter()
     with job.device.stage("gather"):
-        gathered = gather(chunk, resident, job.layout, job.device)
+        gathered = make(chunk, resident, job.layout, job.device)
     job.tally.worked({"gather": time.perf_counter() - start})
     return gathered

@@ -66,7 +66,7 @@ class Store:
             del self._holds[window]
             for slot in self._windows.pop(window):
                 slot.windows -= 1
-                if not slot.windows:
+                if not slot.windows and slot.nbytes:
                     del self._slots[slot.piece]
                     self._held -= slot.nbytes
                     self._used -= slot.nbytes
@@ -93,6 +93,14 @@ class Store:
         if not load.cancelled() and not load.exception():
             for slot, blocks in zip(slots, load.result().blocks, strict=True):
                 slot.load, slot.blocks = None, blocks
+
+    def is_last_use(self, window: Window) -> bool:
+        """Whether one more release would free some of the window's blocks."""
+        return self._holds[window] == 1 and any(slot.windows == 1 and slot.nbytes for slot in self._windows[window])
+
+    def adopt(self, window: Window, block: Block) -> None:
+        """Hold a carried window. It is at most a chunk, so like chunks it is outside the budget."""
+        self._windows[window], self._holds[window] = [_Slot(block.piece, 0, windows=1, blocks=[block])], 1
 
     def is_ready(self, window: Window) -> bool:
         for slot in self._windows[window]:

@@ -8,7 +8,7 @@ from gpuload_kernels import tables as t
 from gpuload_kernels.cells import cell, convert, is_valid, row_start
 from gpuload_kernels.jit import cpu_loop, shared
 from gpuload_kernels.memory import pointer, size_of, table_row
-from gpuload_kernels.order import feistel, locate, pick, span_room
+from gpuload_kernels.order import feistel, locate, pick, sample_number, span_room
 from gpuload_kernels.simd import SIDE, copy_bytes, prefetch, transpose
 
 _TILE_BYTES = 128 << 10  # of output that is transposed at a time, so that it stays in cache
@@ -157,7 +157,7 @@ def number(picks: int, slots: int, real: int, firsts: int, target: int) -> None:
     """Write each pick's number in stored order, and -1 from slot `real` on."""
     picked, first, out = pointer(picks, np.int64), pointer(firsts, np.int64), pointer(target, np.int64)
     for i in range(slots):
-        out[i] = locate(picked[i], first, 1) if i < real else -1
+        out[i] = sample_number(picked[i], first) if i < real else -1
 
 
 @shared

@@ -17,7 +17,7 @@ from gpuload_kernels import tables as t
 from gpuload_kernels.cells import cell, row_start
 from gpuload_kernels.jit import cached, shared
 from gpuload_kernels.memory import copy_16_bytes, pointer, size_of, table_row
-from gpuload_kernels.order import feistel, locate, pick, span_room
+from gpuload_kernels.order import feistel, locate, pick, sample_number, span_room
 
 THREADS = 256  # a block; a multiple of every team
 MIN_BLOCKS = 128  # numba warns about smaller grids, and idle blocks cost next to nothing
@@ -139,7 +139,7 @@ def _index(picks: int, slots: int, runs: int, count: int, windows: int, segments
 def _number(picks: int, slots: int, real: int, firsts: int, target: int) -> None:
     picked, first, out = pointer(picks, np.int64), pointer(firsts, np.int64), pointer(target, np.int64)
     for i in range(cuda.grid(1), slots, cuda.gridsize(1)):
-        out[i] = locate(picked[i], first, 1) if i < real else -1
+        out[i] = sample_number(picked[i], first) if i < real else -1
 
 
 @_kernel

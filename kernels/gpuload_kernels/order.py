@@ -61,8 +61,15 @@ def pick(x: int, window: Any, segments: int, guide: int, shift: int) -> int:
 
 @shared
 def locate(picked: int, bases: Any, row_size: int) -> int:
-    """The picked row's address, given each segment's block address; or its number, given first numbers."""
+    """The picked row's address, given each segment's block address."""
     return int(bases[picked >> t.ROW_BITS] + (picked & t.ROW_MASK) * row_size)
+
+
+@shared
+def sample_number(picked: int, firsts: Any) -> Any:
+    """`firsts` has each segment's first number or, for scattered rows, minus the address of all their numbers."""
+    first, row = firsts[picked >> t.ROW_BITS], picked & t.ROW_MASK
+    return first + row if first >= 0 else pointer(-first, np.int64)[row]
 
 
 @shared

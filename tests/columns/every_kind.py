@@ -38,7 +38,7 @@ def write(folder, rows=60):
             "flag": column(lambda i: i % 3 == 0, pa.bool_()),
             "count": column(lambda i: 2**53 + i, pa.int64()),
             "half": rng.random(rows).astype(np.float16),
-            **{f"x_{c}": column(lambda _: rng.normal(), pa.float64(), 0.2 * (c % 2)) for c in range(18)},
+            **{f"x_{c}": column(lambda _: rng.normal(), pa.float64(), 0.2 * (c % 2)) for c in range(34)},
             "vector": column(lambda i: [i, None, -i], pa.list_(pa.float32(), 3), 0),
             "four": column(lambda i: [i, 1, None, 3], pa.list_(pa.int16())),
             "tokens": column(lambda i: [None if j == 4 else i + j for j in range(i % 7)], pa.list_(pa.int32())),
@@ -47,7 +47,7 @@ def write(folder, rows=60):
             "when": column(lambda i: datetime.datetime(2026, 1, 1, i % 24), pa.timestamp("ms"), 0),
             "price": column(lambda i: decimal.Decimal(i) / 100, pa.decimal128(10, 2)),
             "point": column(lambda i: {"x": i / 2, "tag": str(i)}, pa.struct({"x": pa.float32(), "tag": pa.string()})),
-            "nested": column(lambda i: [[i], []], pa.list_(pa.list_(pa.int8()))),
+            "nested": column(lambda i: [[i % 100], []], pa.list_(pa.list_(pa.int8()))),
         }
     )
     folder.mkdir(exist_ok=True)

@@ -13,6 +13,7 @@ import torch
 import gpuload as gl
 from gpuload.decode import load
 from gpuload.device.cpu import CpuDevice
+from gpuload.pipeline import producer
 from tests.columns import every_kind
 from tests.plain import plain
 from tests.support import write
@@ -229,8 +230,21 @@ def test_every_value_stays_with_its_row(tmp_path, monkeypatch, window, block_byt
         assert lists(batch["ragged"]) == [filled(row["tokens"], -1) for row in own]
         assert batch["cut"].values.tolist() == [([0] * 3 + filled(row["tokens"], 0))[-3:] for row in own]
         assert batch["padded"].values.shape == (7, max(len(row["tokens"] or []) for row in own))
-        dense = [filled([*(row[f"x_{c}"] for c in range(18)), *row["vector"], row["count"]], 0) for row in own]
+        dense = [filled([*(row[f"x_{c}"] for c in range(34)), *row["vector"], row["count"]], 0) for row in own]
         assert torch.equal(batch["dense"].cpu(), torch.tensor(dense, dtype=torch.float64).float())
+
+
+def test_rows_that_are_carried_over_a_window_s_end_are_unchanged(tmp_path, monkeypatch):
+    carried, make_block = [], producer.make_block
+    monkeypatch.setattr(producer, "make_block", lambda *args: carried.append(1) or make_block(*args))
+    options = {"columns": every_kind.COLUMNS, "shuffle": True, "shuffle_window": 70, "lanes": 2, "pad_last": True}
+    data = gl.Dataset(every_kind.write(tmp_path, rows=300))
+    tight = gl.Loader(data, 13, workers=1, **options)
+    found = [plain(batch) for _ in range(2) for batch in tight]
+    assert carried
+    monkeypatch.setattr(producer.Producer, "_start_carry", lambda self: False)
+    ample = gl.Loader(data, 13, **options)
+    assert found == [plain(batch) for _ in range(2) for batch in ample]
 
 
 def test_a_batch_belongs_to_the_user(tmp_path):

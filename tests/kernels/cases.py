@@ -64,7 +64,8 @@ def index(device, sizes=(1, 300, 37)):
 def number(device):
     memory = Memory(device)
     target, read = memory.output(4, np.int64)
-    device.kernels.number(memory.put([1 << t.ROW_BITS | 2, 7, 0, 1]), 4, 3, memory.put([10**11, 5]), target)
+    firsts = memory.put([10**11, -memory.put([4, 8, 7])])
+    device.kernels.number(memory.put([1 << t.ROW_BITS | 2, 7, 0, 1]), 4, 3, firsts, target)
     assert read().tolist() == [7, 10**11 + 7, 10**11, -1]
 
 

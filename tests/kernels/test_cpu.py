@@ -52,7 +52,7 @@ def test_the_cache_is_used_but_not_after_an_edit_to_a_helper(copy):
         return run(python(NUMBER), cwd=copy.parent, NUMBA_CACHE_DIR="").stdout.split()
 
     assert [result(), result()] == [["40", "0"], ["40", "1"]]
-    (copy / "order.py").write_text((copy / "order.py").read_text().replace("* row_size)", "* row_size + 2)"))
+    (copy / "order.py").write_text((copy / "order.py").read_text().replace("first + row if", "first + row + 2 if"))
     assert result() == ["42", "0"]
 
 

@@ -63,7 +63,6 @@ def test_a_gpu_that_cannot_be_had_is_an_error_at_the_first_batch(data, options, 
     ("options", "message"),
     [
         ({"shuffle": True, "shuffle_window": 10}, "only shuffled locally"),
-        ({"shuffle_window": 40, "memory_limit": 400}, "needs both, about 640B, but memory_limit is 400B"),
         ({"lanes": 2, "rank": 0, "world_size": 3, "shuffle_window": 20}, "about 2.0 times over"),
     ],
 )

@@ -1,3 +1,5 @@
+import dataclasses
+import itertools
 import threading
 import time
 import traceback
@@ -5,10 +7,13 @@ import traceback
 import pytest
 
 import gpuload as gl
+from gpuload import assembly
 from gpuload.decode import arrow
 from gpuload.decode.pack import Packer
 from gpuload.pipeline import producer
-from tests.support import eventually, flat, ids, refused, write_shards
+from gpuload.pipeline.store import Store
+from gpuload.plan.schedule import schedule
+from tests.support import eventually, flat, global_batches, ids, ranks, refused, write_shards
 
 OPTIONS = {"shuffle": True, "shuffle_window": 40, "device": "cpu"}
 
@@ -26,12 +31,20 @@ def settled(loads):
     return count
 
 
-@pytest.mark.parametrize(("limit", "most"), [(None, 9), (8 * 80, 8)])
+@pytest.mark.parametrize(("limit", "most"), [(None, 9), (8 * 60, 6), (8 * 40, 4)])
 def test_it_reads_ahead_by_a_window_or_up_to_the_limit(shards, loads, limit, most):
-    batches = iter(gl.Loader(shards, 5, memory_limit=limit, **OPTIONS))
+    batches = iter(gl.Loader(shards, 1, memory_limit=limit, workers=1, **OPTIONS))
     next(batches)
     eventually(lambda: len(loads) >= most)
     assert settled(loads) == most
+
+
+def test_a_limit_of_one_window_holds_though_batches_span_windows(shards, monkeypatch):
+    held, start = [], Store._start
+    monkeypatch.setattr(Store, "_start", lambda self, *args: start(self, *args) or held.append(self._used))
+    found = ids(gl.Loader(shards, 7, memory_limit=8 * 40, **OPTIONS))
+    assert max(held) == 8 * 40
+    assert found == ids(gl.Loader(shards, 7, **OPTIONS))
 
 
 def test_the_next_epoch_is_ready_before_it_is_asked_for(shards, loads):
@@ -53,17 +66,19 @@ def test_data_that_fits_one_window_is_decoded_once(shards, loads):
 
 
 @pytest.mark.parametrize(("lanes", "world"), [(3, 3), (6, 3), (12, 1)])
-def test_ranks_decode_only_their_own_lanes(tmp_path, loads, lanes, world):
-    data = write_shards(tmp_path, [10] * 200)
-    for rank in range(world):
-        loads.clear()
-        loader = gl.Loader(data, 2, lanes=lanes, rank=rank, world_size=world, **OPTIONS)
-        own = {row // 10 for row in flat(ids(loader))}
-        loader.close()
-        groups = [piece.group for piece in loads]
-        # What comes after is the next epoch's.
-        this_epoch = groups[: max(map(groups.index, own)) + 1]
-        assert len(this_epoch) <= len(own) + lanes // world + 1
+def test_an_epoch_costs_a_decode_a_shard_and_one_a_cut(tmp_path, loads, monkeypatch, lanes, world):
+    def one_epoch(*args):
+        """Later epochs stay on the last windows, so that reading ahead adds no loads."""
+        for chunk in schedule(*args):
+            if chunk.epoch:
+                break
+            yield (last := chunk)
+        yield from itertools.repeat(dataclasses.replace(last, epoch=2))
+
+    monkeypatch.setattr(assembly, "schedule", one_epoch)
+    loaders = ranks(write_shards(tmp_path, [10] * 200), 2, world, lanes=lanes, **OPTIONS)
+    assert sorted(flat(global_batches(loaders))) == list(range(2000))
+    assert 200 <= len(loads) <= 200 + lanes - 1
 
 
 def test_a_row_group_larger_than_the_window_is_read_once(tmp_path, monkeypatch):
@@ -101,7 +116,8 @@ def test_closing_wakes_a_waiting_iterator(shards, loads):
 
 
 @pytest.mark.parametrize(
-    ("stage", "owner", "name"), [("decode", arrow, "_open"), ("pack", Packer, "pack"), ("gather", producer, "gather")]
+    ("stage", "owner", "name"),
+    [("decode", arrow, "_open"), ("pack", Packer, "pack"), ("gather", producer, "make_batches")],
 )
 def test_stats_name_the_stage_that_training_waited_for(shards, monkeypatch, stage, owner, name):
     ids(gl.Loader(shards, 10, **OPTIONS))  # compiled

@@ -1,0 +1,59 @@
+"""A chunk as batches: gathered, handed to torch and put in dicts."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpuload.columns.batches import BytesList, LeftPaddedBatch, MaskedBatch, PaddedBatch, RaggedBatch, ValueList
+from gpuload.columns.layout import Dense, Layout, Lists, Objects, Output
+from gpuload.device.base import Buffer, Device, Fence, Shape
+from gpuload.pipeline.gather import Gather
+from gpuload.pipeline.resident import Resident
+from gpuload.plan.schedule import Chunk
+
+Batch = dict[str, Any]
+
+
+class Gathered(NamedTuple):
+    batches: list[Batch]
+    sizes: list[int]
+    fence: Fence | None
+
+
+def make_batches(chunk: Chunk, resident: Resident, layout: Layout, device: Device) -> Gathered:
+    gather, sizes, tokens = Gather(chunk, resident, device), chunk.sizes, []
+    dense = gather.dense(layout)
+
+    def export(buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> list[Any]:
+        tensors, token = device.export(buffer, dtype, shapes)
+        tokens.append(token)
+        return tensors
+
+    def by_batch(number: int, output: Output) -> list[Any]:
+        if isinstance(output, Dense):
+            part, shapes = dense[number], [(size, *output.shape) for size in sizes]
+            values = export(part.values, output.dtype, shapes)
+            return list(map(MaskedBatch, values, export(part.mask, "bool", shapes))) if part.mask else values
+        if isinstance(output, Lists):
+            flat, counts, extents = gather.lists(number, output, output.padding)
+            counts = device.upload(counts)
+            if not output.padding:
+                offsets = export(counts, "int64", [(size + 1,) for size in sizes])
+                return list(map(RaggedBatch, export(flat, output.dtype, list(zip(extents))), offsets))
+            values = export(flat, output.dtype, list(zip(sizes, extents, strict=True)))
+            lengths = export(counts, "int64", list(zip(sizes)))
+            return list(map(LeftPaddedBatch if output.padding.left else PaddedBatch, values, lengths))
+        if isinstance(output, Objects):
+            objects, kind = gather.objects(number, output), BytesList if output.kind == "bytes" else ValueList
+            edges = itertools.accumulate(sizes, initial=0)
+            return [kind(objects[start:stop].tolist()) for start, stop in itertools.pairwise(edges)]
+        return export(gather.numbers(), "int64", list(zip(sizes)))
+
+    batches: list[Batch] = [{} for _ in sizes]
+    for number, output in enumerate(layout.outputs):
+        *structs, name = output.key
+        for batch, value in zip(batches, by_batch(number, output), strict=True):
+            for struct in structs:
+                batch = batch.setdefault(struct, {})
+            batch[name] = value
+    return Gathered(batches, sizes, device.fence(tokens))
