@@ -167,9 +167,9 @@ def _copy_rows(picked: Any, slots: int, bases: Any, target: int, row_bytes: int)
     for i in range(slots):
         soon = locate(picked[min(i + ahead, slots - 1)], bases, row_bytes)
         prefetch(soon)
-        if row_bytes > 8:
-            for line in range((soon | 63) + 1, soon + reach, 64):
-                prefetch(line)
+        if row_bytes > 8:  # as many for every row, wherever it starts, so that the branch is predicted
+            for line in range((reach + 62) >> 6):
+                prefetch(soon + min(64 * line + 64, reach - 1))
         copy_bytes(target + i * row_bytes, locate(picked[i], bases, row_bytes), row_bytes)
 
 
