@@ -91,6 +91,12 @@ class FeedLoad:
         blocks = [[uploaded(block, self._device, clock) for block in own] for own in loaded.blocks]
         return Loaded(blocks, clock.seconds, loaded.decoders)
 
+    def _has_workers(self) -> bool:
+        try:
+            return bool(self._client.nthreads())
+        except (OSError, RuntimeError) as error:
+            raise self._cluster.lost() from error
+
     def _wait(self, future: Any, stop: Event) -> None:
         done = Event()
         future.add_done_callback(lambda _: done.set())
@@ -102,7 +108,7 @@ class FeedLoad:
                 raise self._cluster.lost()
             if time.monotonic() - checked > 1 and self._client.status == "running":
                 checked = time.monotonic()
-                if self._client.nthreads():
+                if self._has_workers():
                     seen_workers = checked
                 elif checked - seen_workers > _NO_WORKER_SECONDS:
                     raise ClusterError(

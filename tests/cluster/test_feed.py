@@ -65,6 +65,15 @@ def test_a_killed_worker_s_loads_are_redone(tmp_path, client):
     assert killer.finished.is_set()
 
 
+def test_a_lost_scheduler_is_an_error_and_not_a_wait(data):
+    with cluster(0) as local, distributed.Client(local.scheduler_address, timeout=2, set_as_default=False) as client:
+        closer = threading.Timer(0.5, local.close)
+        closer.start()
+        with refused(ConnectionError, "lost its scheduler"):
+            list(gl.Loader(data, 10, client=client))
+        closer.join()
+
+
 def test_no_workers_or_no_client_is_an_error_and_not_a_wait(data, monkeypatch):
     monkeypatch.setattr(feed, "_NO_WORKER_SECONDS", 0)
     with cluster(0) as local, distributed.Client(local, set_as_default=False) as client:
