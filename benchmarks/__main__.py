@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(CPU_SUITES))
     parser.add_argument("--workloads", nargs="+", choices=workloads.WORKLOADS, default=list(workloads.WORKLOADS))
     parser.add_argument("--data", type=Path, default=Path("data"), help="where the workloads (1.9 GB) are kept")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _WINDOWS_HELD = 2.25
 _MOST_GATHER_THREADS = 4  # more only contend for the GIL and the memory bus
 _QUEUE_BYTES = 48 << 20
-_KEPT_FOR_CHUNKS = 56 << 20
+_KEPT_FOR_CHUNKS = 44 << 20
 
 
 @dataclass(frozen=True)
