@@ -40,7 +40,7 @@ def write(folder, rows=60):
             "half": rng.random(rows).astype(np.float16),
             **{f"x_{c}": column(lambda _: rng.normal(), pa.float64(), 0.2 * (c % 2)) for c in range(34)},
             "vector": column(lambda i: [i, None, -i], pa.list_(pa.float32(), 3), 0),
-            "four": column(lambda i: [i, 1, None, 3], pa.list_(pa.int16())),
+            "four": column(lambda i: [i % 1000, 1, None, 3], pa.list_(pa.int16())),
             "tokens": column(lambda i: [None if j == 4 else i + j for j in range(i % 7)], pa.list_(pa.int32())),
             "text": column(lambda i: "é😀" * (i % 3), pa.string()),
             "blob": column(lambda i: bytes([255, i % 256, 0]), pa.binary()),
