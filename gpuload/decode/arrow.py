@@ -86,13 +86,13 @@ def _miscounted(piece: Piece, how: str) -> DataError:
 
 
 def _open(piece: Piece, footer: pq.FileMetaData, slabs: Sequence[Slab], rows: int) -> list[Iterator[pa.RecordBatch]]:
-    text = frozenset[str]().union(*(slab.text for slab in slabs))
+    text = {source.path[0] for slab in slabs for source in slab.sources if source.form == "object"}
     dictionaries = _dictionary_columns(footer, piece.group, text) if text else None
     file = piece.file.open(metadata=footer, buffer_size=_READ_BUFFER, read_dictionary=dictionaries)
     return [file.iter_batches(rows, [piece.group], list(slab.names), use_threads=False) for slab in slabs]
 
 
-def _dictionary_columns(footer: pq.FileMetaData, group: int, text: frozenset[str]) -> list[int]:
+def _dictionary_columns(footer: pq.FileMetaData, group: int, text: set[str]) -> list[int]:
     """The string columns whose data pages are small enough to be all indices.
 
     As dictionaries they stay near their stored size; a column that fell back to plain would be hashed for nothing.

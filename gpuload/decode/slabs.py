@@ -12,7 +12,6 @@ _SLAB_COLUMNS = 16
 class Slab(NamedTuple):
     names: tuple[str, ...]  # of top-level columns
     sources: list[Source]
-    text: frozenset[str]  # the names whose strings may be read as dictionaries
     outputs: dict[int, Output]  # by number; a Stack has only the groups that this slab can pack
 
 
@@ -22,11 +21,10 @@ def cut_into_slabs(layout: Layout, numbers: Sequence[int]) -> list[Slab]:
     sources = sources_of(layout, numbers)
     slabs = []
     for names in _names_by_slab(outputs.values()):
-        own = dict.fromkeys(names)
+        own = set(names)
         read = [source for source in sources if source.path[0] in own]
-        text = frozenset(source.path[0] for source in read if source.form == "object")
-        within = {number: part for number, output in outputs.items() if (part := _within(output, set(own)))}
-        slabs.append(Slab(tuple(own), read, text, within))
+        within = {number: part for number, output in outputs.items() if (part := _within(output, own))}
+        slabs.append(Slab(tuple(names), read, within))
     return slabs
 
 
