@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import jobs, memory, plans, startup, throughput, workloads
+from benchmarks import jobs, memory, plans, samples, startup, throughput, workloads
 from benchmarks.gpu import epochs, stages
 
 CPU_SUITES = {
@@ -19,6 +19,8 @@ CPU_SUITES = {
     "cached": throughput.measure_cached,
     "folder": throughput.measure_folder,
     "stores": lambda *args: importlib.import_module("benchmarks.stores").measure(*args),  # these need s3fs
+    "samples": samples.measure,
+    "images": lambda *args: importlib.import_module("benchmarks.images").measure(*args),  # and this Pillow
     "memory": memory.measure,
     "startup": startup.measure,
     "plans": plans.measure,

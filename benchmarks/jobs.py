@@ -22,7 +22,7 @@ FEATURES: dict[str, dict[str, Any]] = {
 }
 
 
-def loader(name: str, source: gl.Dataset | Path, **options: Any) -> gl.Loader:
+def loader(name: str, source: gl.Dataset | gl.Mix | Path, **options: Any) -> gl.Loader:
     workload = WORKLOADS[name]
     job = {
         "columns": {"id": "id", "label": "label", **FEATURES[name]},
@@ -32,6 +32,14 @@ def loader(name: str, source: gl.Dataset | Path, **options: Any) -> gl.Loader:
         "device": "cpu",
     }
     return gl.Loader(source, workload.batch_size, **job | options)
+
+
+def windows_loader(folder: Path, windowed: bool, **options: Any) -> gl.Loader:
+    """The clicks workload's dense columns, as windows of 128 steps or as plain rows."""
+    source = gl.Windows(folder, 128) if windowed else folder
+    columns, window = {"id": "id", "dense": gl.Stack("dense_*")}, WINDOW_GROUPS * WORKLOADS["clicks"].rows_per_group
+    job: dict[str, Any] = {"shuffle": True, "shuffle_window": window, "workers": THREADS, "device": "cpu"}
+    return gl.Loader(source, 256, columns=columns, **job, **options)
 
 
 def decode_only(files: list[str], threads: int = THREADS) -> Callable[[], int]:

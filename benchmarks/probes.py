@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from benchmarks import jobs
@@ -16,9 +17,21 @@ def run(probe: str, name: str, folder: Path, env: dict[str, str] | None = None) 
 
 
 def peak_bytes(name: str, folder: Path) -> float:
+    return _peak(lambda: jobs.loader(name, folder))
+
+
+def peak_in_windows(name: str, folder: Path) -> float:
+    return _peak(lambda: jobs.windows_loader(folder, True))
+
+
+def peak_in_rows(name: str, folder: Path) -> float:
+    return _peak(lambda: jobs.windows_loader(folder, False))
+
+
+def _peak(make: Callable[[], Iterable[object]]) -> float:
     """Peak resident memory over an epoch, above what the imports took. Linux only."""
     before = _status("VmRSS")
-    for _ in jobs.loader(name, folder):
+    for _ in make():
         pass
     return _status("VmHWM") - before
 
@@ -37,5 +50,5 @@ def _status(field: str) -> int:
 
 
 if __name__ == "__main__":
-    probe = {"peak_bytes": peak_bytes, "first_batch": first_batch}[sys.argv[1]]
+    probe = {own.__name__: own for own in (peak_bytes, peak_in_windows, peak_in_rows, first_batch)}[sys.argv[1]]
     print(probe(sys.argv[2], Path(sys.argv[3])))

@@ -8,9 +8,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gpuload.columns.batches import JaggedBatch, MaskedBatch, PaddedBatch, RaggedBatch
-from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Stack
+from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
 from gpuload.dataset.dataset import Dataset
+from gpuload.dataset.mix import Mix
+from gpuload.dataset.packed import Packed
 from gpuload.dataset.transformed import Transform
+from gpuload.dataset.windows import Windows
 from gpuload.errors import Error, LoaderWarning
 from gpuload.loader import Loader
 from gpuload.pipeline.stats import Stats
@@ -29,13 +32,17 @@ __all__ = [
     "Loader",
     "LoaderWarning",
     "MaskedBatch",
+    "Mix",
+    "Packed",
     "Padded",
     "PaddedBatch",
     "Ragged",
     "RaggedBatch",
+    "Seed",
     "Stack",
     "Stats",
     "Transform",
+    "Windows",
 ]
 
 if TYPE_CHECKING:

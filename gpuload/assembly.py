@@ -1,15 +1,14 @@
 """Joins a plan, a device and an executor into a running pipeline."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gpuload import world
 from gpuload.budget import Budget, Needs, divide
-from gpuload.columns.layout import Layout
-from gpuload.dataset.index import ShardIndex
 from gpuload.decode.blocks import Load
 from gpuload.decode.choose import choose_load, uses_cudf, why_no_cudf
 from gpuload.decode.load import FETCHES
@@ -17,6 +16,7 @@ from gpuload.device.base import Device
 from gpuload.device.choose import cure, is_a_fault, open_device, why_staged
 from gpuload.options import Options
 from gpuload.pipeline.cache import Cache, CachedLoad, MemoryCache
+from gpuload.pipeline.collate import Collate
 from gpuload.pipeline.entries import recipe_of
 from gpuload.pipeline.folder import FolderCache
 from gpuload.pipeline.prefetch import Pipeline
@@ -26,6 +26,7 @@ from gpuload.plan.order import Order
 from gpuload.plan.schedule import schedule
 from gpuload.plan.sizing import Extent, Orders
 from gpuload.plan.steps import Place, Stepping, lanes_per_rank
+from gpuload.sources import Sources
 
 if TYPE_CHECKING:
     from gpuload.cluster.connection import Cluster
@@ -47,15 +48,14 @@ class Setting:
 class Parts:
     """All that a loader fixes at construction."""
 
-    index: ShardIndex
-    layout: Layout
+    sources: Sources
     options: Options
     cluster: "Cluster | None"
 
     def stepping(self, world_size: int | None = None) -> Stepping:
         options = self.options
         size = world_size or world.world_size(options.world_size)
-        return Stepping(self.index.extent.samples, options.batch_size, size, options.drop_last, options.pad_last)
+        return Stepping(self.sources.samples, options.batch_size, size, options.drop_last, options.pad_last)
 
     def cache_for(self, setting: Setting, before: Cache | None) -> Cache | None:
         """The loader's cache: `before`, unless its blocks are on another device or belong to a parent process."""
@@ -67,19 +67,29 @@ class Parts:
         if before and (before.place, before.pid) == (place, os.getpid()):
             return before
         if self.options.caches_in_folder:
-            return FolderCache(place, recipe_of(self.layout, self.index.view), self.index.files)
+            each = self.sources.each
+            return FolderCache(place, [recipe_of(own.reading) for own in each], [own.rows.files for own in each])
         return MemoryCache(place)
 
     def start(self, setting: Setting, place: Place, tally: Tally, cache: Cache | None) -> Pipeline:
-        options, layout, extent, view = self.options, self.layout, self.index.extent, self.index.view
+        options, sources, extent = self.options, self.sources, self.sources.extent
         size, orders = setting.stepping.world_size, [setting.orders.of(place.epoch), setting.orders.later]
-        workers = options.workers or world.share_of_cores()
+        workers, carries = options.workers or world.share_of_cores(), not (sources.mixture or sources.layout.forms)
+
+        def held(windows: int) -> tuple[int, float]:
+            """The samples and the bytes in so many windows of each of the rank's lanes."""
+            samples = [max(_held(order, own.index.extent, size, windows) for order in orders) for own in sources.used]
+            return sum(samples), sum(n * own.layout.block_bytes for n, own in zip(samples, sources.used, strict=True))
+
+        window, window_bytes = held(1)
+        layout = replace(sources.layout, block_bytes=window_bytes / window)
         needs = Needs(
             layout,
             options,
-            window=max(_held(order, extent, size) for order in orders),
+            window,
             largest_piece=min(extent.largest_shard, max(order.window for order in orders)),
             gather_threads=min(workers, _MOST_GATHER_THREADS),
+            least=window_bytes if carries else held(2)[1],
         )
         device = open_device(setting.gpu, needs.kept)
         budget = divide(needs, device, cudf=not self.cluster and uses_cudf(layout, options.decoder, setting.gpu))
@@ -89,13 +99,13 @@ class Parts:
         if self.cluster:
             from gpuload.cluster.feed import FeedLoad
 
-            feed = FeedLoad(self.cluster, layout, view, options.decoder, device)
+            feed = FeedLoad(self.cluster, sources.readings, options.decoder, device)
             load, load_threads, finish = feed, feed.threads, feed.close
         else:
             lanes = max(lanes_per_rank(order.lanes, size) for order in orders)
-            load = choose_load(layout, view, device, options.decoder, setting.gpu, lanes, budget.reads, workers)
-            load_threads, finish = workers + FETCHES * self.index.remote, None
-            if self.index.remote and not budget.reads:  # pieces in one load would wait for each other's requests
+            load = choose_load(sources.readings, device, options.decoder, setting.gpu, lanes, budget.reads, workers)
+            load_threads, finish = workers + FETCHES * sources.remote, None
+            if sources.remote and not budget.reads:  # pieces in one load would wait for each other's requests
                 load_bytes = 0
         if cache:
             cache.limit = cache.limit or options.cache_limit or _cache_room(cache, device, budget)
@@ -105,8 +115,9 @@ class Parts:
         sizes = budget.chunk_samples, budget.load_samples
         tally.device = device.name
         job = Job(
-            chunks=schedule(self.index.counts, setting.orders, setting.stepping, setting.rank, place, *sizes),
-            piece_of=self.index.piece,
+            chunks=schedule(sources.shards, setting.orders, setting.stepping, setting.rank, place, *sizes),
+            piece_of=sources.piece,
+            size_of=sources.size_of,
             layout=layout,
             device=device,
             load=load,
@@ -117,9 +128,16 @@ class Parts:
             gather_threads=needs.gather_threads,
             depth=budget.depth,
             budget=budget.blocks,
+            carries=carries,
             tally=tally,
         )
-        return Pipeline(job)
+        step = functools.partial(_step, setting.stepping, place)
+        return Pipeline(job, options.collate and Collate(options.collate, workers, step))
+
+
+def _step(stepping: Stepping, start: Place, later: int) -> str:
+    epoch, position = stepping.settle(stepping.advance(start, later))
+    return f"step {stepping.steps_before(Place(0, position))} of epoch {epoch}"
 
 
 def _cache_room(cache: Cache, device: Device, budget: Budget) -> float:
@@ -131,9 +149,9 @@ def _cache_room(cache: Cache, device: Device, budget: Budget) -> float:
     return max(0, device.host.free_bytes() / world.ranks_here() - budget.total * device.on_host) / 2
 
 
-def _held(order: Order, extent: Extent, world_size: int) -> int:
+def _held(order: Order, extent: Extent, world_size: int, windows: int) -> int:
     lane = -(-extent.samples // order.lanes) + 2 * extent.largest_shard  # a split shard is loaded whole
-    return min(extent.samples, min(order.window, lane) * lanes_per_rank(order.lanes, world_size))
+    return min(extent.samples, windows * min(order.window, lane) * lanes_per_rank(order.lanes, world_size))
 
 
 def cautions(setting: Setting, place: Place, extent: Extent, options: Options) -> Iterator[str]:
@@ -152,7 +170,7 @@ def cautions(setting: Setting, place: Place, extent: Extent, options: Options) -
         )
     if order.shuffle and extent.largest_shard > order.window:
         yield (
-            f"A row group of {extent.largest_shard:,} rows is larger than the window of {order.window:,} samples, "
+            f"A row group of {extent.largest_shard:,} samples is larger than the window of {order.window:,}, "
             "so it is only shuffled locally. Raise shuffle_window, or write smaller row groups."
         )
     reading = (order.lanes + size - math.gcd(order.lanes, size)) / order.lanes

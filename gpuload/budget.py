@@ -29,6 +29,7 @@ class Needs:
     window: int  # samples, in one window of each of the rank's lanes
     largest_piece: int
     gather_threads: int
+    least: float  # bytes of blocks: of those windows, and of the next ones too unless rows can be carried over
 
     @property
     def window_bytes(self) -> float:
@@ -53,21 +54,21 @@ class Budget:
 def divide(needs: Needs, device: Device, cudf: bool) -> Budget:
     """On the host the limit covers blocks. A GPU's memory is the model's too, so there it covers everything."""
     layout, options, window = needs.layout, needs.options, needs.window_bytes
-    limit = options.memory_limit or device.free_bytes()
+    limit, held = options.memory_limit or device.free_bytes(), needs.least
     chunk = max(options.batch_size, int(device.chunk_bytes / layout.batch_bytes))
     depth = max(
         2, min(needs.gather_threads + 2, int(_QUEUED_CHUNKS * device.chunk_bytes / (chunk * layout.batch_bytes)))
     )
     load = int(min(LOAD_BYTES, window / 2) / layout.block_bytes)
     if device.on_host:
-        _check(window, limit, options, "This rank's current windows take", "shuffle_window or lanes")
+        _check(held, limit, options, "This rank's current windows take", "shuffle_window or lanes")
         blocks = min(limit, WINDOWS_HELD * window)
         return Budget(blocks, load, chunk, depth, 0, blocks)
 
     # With each sample come its pick and, for a list, its span and its offset.
     per_sample = layout.batch_bytes + 8 + 32 * sum(isinstance(output, Lists) for output in layout.outputs)
     per_sample *= depth + _OTHER_CHUNKS
-    least = window + options.batch_size * per_sample
+    least = held + options.batch_size * per_sample
     what, knobs = (
         "On the GPU, this rank's current windows and a few batches take",
         "shuffle_window, lanes or batch_size",
@@ -82,14 +83,14 @@ def divide(needs: Needs, device: Device, cudf: bool) -> Budget:
     cudf = cudf and least + smallest <= limit
     spare = limit - least - smallest * cudf
     chunk = min(chunk, options.batch_size + int(spare / 4 / per_sample))
-    left, reads = limit - window - chunk * per_sample, 0
+    left, reads = limit - held - chunk * per_sample, 0
     if cudf:
         room = smallest + (left - smallest) / 2
         reads = _CUDF_READS if room >= _CUDF_READS * smallest else 1
         wanted = min(needs.window, _CUDF_READ_BYTES / max(layout.decoded_bytes, layout.block_bytes))
         load = max(needs.largest_piece, int(min(wanted, room / reads / scratch)))
     scratch *= reads * load
-    blocks = min(window + left - scratch, (1 + _CUDF_READS if cudf else WINDOWS_HELD) * window)
+    blocks = min(held + left - scratch, (1 + _CUDF_READS if cudf else WINDOWS_HELD) * window)
     return Budget(blocks, load, chunk, depth, reads, blocks + chunk * per_sample + scratch)
 
 

@@ -4,8 +4,10 @@ import difflib
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
 from pathlib import Path
+from typing import Any
 
 
 class Error(Exception):
@@ -91,6 +93,24 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def one_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     return textwrap.shorten(str(error), 300, placeholder=" ...").rstrip(".") or type(error).__name__
+
+
+def call_blaming(name: str, function: Callable[[Any], Any], given: Any, where: Callable[[], object]) -> Any:
+    """Call a user's function. Its exception goes on as it is, with a note that says `where`."""
+    try:
+        return function(given)
+    except (StopIteration, CancelledError) as error:  # which would pass for the end of the epoch, or of the loader
+        stray = error
+    except Exception as error:
+        error.add_note(f"Raised by {name}, on {where()}.")
+        raise
+    # Not `from`: contextlib unwraps a RuntimeError whose cause is a StopIteration.
+    raise UsageError(f"{name} raised {stray!r}, on {where()}.").with_traceback(stray.__traceback__)
+
+
+def is_blamed(error: BaseException) -> bool:
+    """Whether a user's function raised it."""
+    return any(note.startswith("Raised by ") for note in getattr(error, "__notes__", ()))
 
 
 def warn(message: str) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import pyarrow as pa
@@ -11,15 +11,18 @@ import torch
 
 from gpuload import checks, world
 from gpuload.assembly import Parts
-from gpuload.columns.resolve import Columns, resolve
+from gpuload.columns.resolve import Columns
 from gpuload.dataset.dataset import Dataset
-from gpuload.dataset.transformed import Transform, try_transform
-from gpuload.errors import DataError, OptionError, UnsupportedError, listed
+from gpuload.dataset.mix import Mix
+from gpuload.dataset.packed import Packed
+from gpuload.dataset.transformed import Transform
+from gpuload.dataset.windows import Windows
+from gpuload.errors import UnsupportedError, listed
 from gpuload.options import Options, refuse_unknown
 from gpuload.passes import Passes
-from gpuload.pipeline.batches import Batch
 from gpuload.pipeline.stats import Stats
 from gpuload.plan.state import State
+from gpuload.sources import Sources
 from gpuload.storage.listing import PathLike, Source
 
 if TYPE_CHECKING:
@@ -30,7 +33,7 @@ class Loader:
     """Batches of Parquet rows as dicts of tensors. Each `for` loop over it takes the next epoch.
 
     Args:
-        source: a `Dataset`, or anything that `Dataset` takes.
+        source: a `Dataset`, or anything that `Dataset` takes; or a `Packed`, `Windows` or `Mix`.
         batch_size: samples in a batch on each rank.
         columns: a list of names, or a dict from output name to a name or a spec. By default, all.
         fill: what nulls become in numeric columns whose spec does not say.
@@ -54,13 +57,15 @@ class Loader:
         cache_limit: the cache's size, beside `memory_limit`. By default, half of what is free.
         transform: a deterministic function from an Arrow table to one with the same rows, run where rows are
             decoded. `columns` then names the columns that it returns. Or a `Transform`.
+        collate: a function from a batch to anything, which is then delivered in its place, with its tensors on
+            `device`. It runs ahead on `workers` threads. Give it `Seed()` for randomness that repeats.
     """
 
     batch_sampler = None  # Lightning's validation loop reads it
 
     def __init__(
         self,
-        source: Dataset | Source,
+        source: Dataset | Packed | Windows | Mix | Source,
         batch_size: int,
         *,
         columns: Columns | None = None,
@@ -82,6 +87,7 @@ class Loader:
         cache: PathLike | None = None,
         cache_limit: int | str | None = None,
         transform: Callable[[pa.Table], pa.Table] | Transform | None = None,
+        collate: Callable[[dict[str, Any]], Any] | None = None,
         **unknown: NoReturn,
     ) -> None:
         refuse_unknown(unknown, inspect.signature(Loader).parameters)
@@ -104,33 +110,23 @@ class Loader:
             cache=cache,
             cache_limit=cache_limit,
             transform=transform,
+            collate=collate,
         )
         cluster = None
         if client is not None:
             from gpuload.cluster.connection import Cluster
 
             cluster = Cluster(client)
-        data = source if isinstance(source, Dataset) else Dataset(source, client=client)
-        index = data._index
-        if not len(data):
-            where = f"in {listed(data.files, 3)}" if data.files else "that the filters, split or table's log keep"
-            raise DataError(f"There are no rows {where}, so an epoch has no step. Check the source.")
-        rewrite, contents = (None, index.contents) if transform is None else try_transform(transform, index)
-        if rewrite and rewrite.version is None and options.caches_in_folder:
-            raise OptionError(
-                "A folder cache outlives this program, and cannot see that transform has been edited. Pass "
-                "transform=Transform(fn, version=1), and change the version along with fn."
-            )
-        layout = resolve(columns, contents, fill)
-        decoded_bytes = layout.decoded_bytes * index.rows / len(data)  # filters drop rows after they are decoded
-        self._parts = Parts(index, replace(layout, decoded_bytes=decoded_bytes, rewrite=rewrite), options, cluster)
+        if not isinstance(source, Dataset | Packed | Windows | Mix):
+            source = Dataset(source, client=client)
+        self._parts = Parts(Sources.of(source, columns, fill, options.transform), options, cluster)
         self._parts.stepping(options.world_size or 1)  # refuse now what no launcher could put right
         self._passes = Passes(self._parts)
 
     @property
     def columns(self) -> dict[str, list[str | tuple[str, ...]]]:
         """For each key of a batch, the columns that it is made from, in order."""
-        return self._parts.layout.columns()
+        return self._parts.sources.layout.columns()
 
     @property
     def epoch(self) -> int:
@@ -153,12 +149,14 @@ class Loader:
 
     def state_dict(self, *, rewind: int = 0) -> dict[str, Any]:
         """The position after the last batch delivered, less `rewind` steps. JSON-safe, and equal on all ranks."""
-        return self._passes.state(checks.whole("rewind", rewind)).dump(self._parts.index.identity)
+        return self._passes.state(checks.whole("rewind", rewind)).dump(self._parts.sources.identity)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved position. World size, batch size, workers and device may all have changed."""
-        state = State.parse(state_dict, self._parts.index.identity)
+        state = State.parse(state_dict, self._parts.sources.identity)
         self._parts.options.order.check_agrees(state.order)
+        if self._parts.sources.mixture:
+            self._parts.options.order.check_unchanged(self._parts.sources.extent, state.order)
         self._passes.restore(state)
 
     def stats(self) -> Stats:
@@ -176,7 +174,7 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         return self._passes.iterator()
 
     def __len__(self) -> int:
@@ -198,8 +196,9 @@ class Loader:
         )
 
     def __repr__(self) -> str:
-        rows, size = self._parts.index.extent.samples, self._parts.options.batch_size
-        return f"<Loader: {rows:,} rows in batches of {size:,}, with {listed(self.columns)}>"
+        sources, size = self._parts.sources, self._parts.options.batch_size
+        unit = "samples" if sources.identity.form else "rows"
+        return f"<Loader: {sources.samples:,} {unit} in batches of {size:,}, with {listed(self.columns)}>"
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from gpuload import checks, world
+from gpuload.dataset.transformed import Transform, checked
 from gpuload.device.choose import device_name
 from gpuload.errors import OptionError, OptionTypeError, did_you_mean
 from gpuload.plan.order import MOST_LANES
@@ -15,6 +16,7 @@ from gpuload.plan.sizing import Bytes, OrderOptions
 # What users of torch's DataLoader and Petastorm are likely to pass.
 _ELSEWHERE = {
     "num_workers": "Use workers=, which counts threads.",
+    "collate_fn": "Use collate=, which is given the whole batch as a dict of columns.",
     "pin_memory": "Batches arrive on device= already.",
     "num_epochs": "Loop over the loader once for each epoch, or pass steps=.",
     "sampler": "The loader shards and shuffles by itself: see shuffle=, rank= and world_size=.",
@@ -42,6 +44,8 @@ class Options:
     memory_limit: int | None
     cache: str | None  # "device", "host" or an absolute path
     cache_limit: int | None
+    transform: Transform | None
+    collate: Callable[[Any], Any] | None
     shards_workers: bool  # made inside a DataLoader's worker and given a rank, so meant to be one of several
 
     @property
@@ -72,6 +76,8 @@ class Options:
             memory_limit=optional("memory_limit", checks.byte_size),
             cache=optional("cache", _cache),
             cache_limit=optional("cache_limit", checks.byte_size),
+            transform=None if given["transform"] is None else checked(given["transform"]),
+            collate=optional("collate", _collate),
             shards_workers=world.dataloader_workers() > 0 and given["rank"] is not None,
         )
         if options.drop_last and options.pad_last:
@@ -84,17 +90,35 @@ class Options:
             raise OptionError(f"rank={options.rank} must be below world_size={options.world_size}: ranks count from 0.")
         if options.decoder == "cudf" and options.device == "cpu" and given["client"] is None:
             raise OptionError("decoder='cudf' decodes on this rank's GPU, so it cannot go with device='cpu'. Pass one.")
-        if options.decoder == "cudf" and given["transform"] is not None:
-            raise OptionError(
-                "transform takes Arrow tables on the host, so it cannot go with decoder='cudf'. Pass one."
-            )
+        if transform := options.transform:
+            options._check_transform(transform, given["client"] is not None)
         return options
+
+    def _check_transform(self, transform: Transform, is_fed: bool) -> None:
+        if self.decoder == "cudf" and transform.format != "cudf":
+            raise OptionError(
+                "transform runs on the host, so it cannot go with decoder='cudf'. Pass one, or a Transform with "
+                "format='cudf'."
+            )
+        if transform.format == "cudf" and self.device == "cpu" and not is_fed:
+            raise OptionError("A Transform with format='cudf' runs on this rank's GPU, so device cannot be 'cpu'.")
+        if transform.version is None and self.caches_in_folder:
+            raise OptionError(
+                "A folder cache outlives this program, and cannot see that transform has been edited. Pass "
+                "transform=Transform(fn, version=1), and change the version along with fn."
+            )
 
 
 def refuse_unknown(unknown: Iterable[str], known: Iterable[str]) -> None:
     for name in unknown:
         hint = f" {_ELSEWHERE[name]}" if name in _ELSEWHERE else did_you_mean(name, known)
         raise OptionTypeError(f"Loader has no option {name!r}.{hint or ' See help(gpuload.Loader).'}")
+
+
+def _collate(name: str, value: object) -> object:
+    if not callable(value):
+        raise OptionTypeError(f"{name} must be a function of a batch; got {value!r}.")
+    return value
 
 
 def _cache(name: str, value: object) -> str:

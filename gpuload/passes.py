@@ -11,7 +11,6 @@ from gpuload.assembly import Parts, Setting, cautions
 from gpuload.checks import shown_size
 from gpuload.device.choose import find_device, is_out_of_memory
 from gpuload.errors import Error, MemoryLimitError, UsageError, warn
-from gpuload.pipeline.batches import Batch
 from gpuload.pipeline.cache import Cache, MemoryCache
 from gpuload.pipeline.prefetch import Pipeline
 from gpuload.pipeline.stats import Stats, Tally
@@ -60,7 +59,7 @@ class Passes:
         return self.cursor.state(stepping, self._orders(stepping), rewind)
 
     def stats(self) -> Stats:
-        return self.tally.stats(self._cache.nbytes if self._cache else 0)
+        return self.tally.stats(self._cache.nbytes if self._cache else 0, self._parts.sources.dropped)
 
     def restore(self, where: State | int) -> None:
         self.check_open()
@@ -104,7 +103,7 @@ class Passes:
     def caution(self, run: _Run) -> None:
         stepping = run.setting.stepping
         try:
-            messages = list(cautions(run.setting, run.place(), self._parts.index.extent, self._parts.options))
+            messages = list(cautions(run.setting, run.place(), self._parts.sources.extent, self._parts.options))
         except Exception as error:  # this is the first use of a GPU
             self._explain_if_out_of_memory(error)
             raise
@@ -121,7 +120,7 @@ class Passes:
         for message in messages:
             self._warn_once(message)
 
-    def take(self, run: _Run) -> Batch:
+    def take(self, run: _Run) -> Any:
         if run is not self._run:
             raise self._stale()
         record = run.record
@@ -164,7 +163,7 @@ class Passes:
         )
 
     def _orders(self, stepping: Stepping) -> Orders:
-        order, extent, size = self._parts.options.order, self._parts.index.extent, stepping.world_size
+        order, extent, size = self._parts.options.order, self._parts.sources.extent, stepping.world_size
         if state := self._adopted:
             return order.restored(extent, state.order, state.mark.place.epoch)
         return order.fresh(extent, size)
@@ -193,7 +192,7 @@ class _Iterator:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> Any:
         if self._run is None:
             self._run = self._passes.begin(self._number)
             self._passes.caution(self._run)

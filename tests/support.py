@@ -106,6 +106,23 @@ def run(command, timeout=100, cwd=ROOT, **env):
     return done
 
 
+# torchrun's store would listen on every interface. It shares one that is already there, and this one is on loopback.
+_TORCHRUN = """
+    import socket, sys, torch.distributed, torch.distributed.run
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    torch.distributed.run.main([*meeting, *sys.argv[1:]])
+"""
+
+
+def torchrun(processes, *command, **env):
+    return run(python(_TORCHRUN, f"--nproc-per-node={processes}", *command), GLOO_SOCKET_IFNAME="lo", **env)
+
+
 def write_at(path, columns, row_group_size=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path, row_group_size, **options)

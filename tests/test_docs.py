@@ -1,19 +1,14 @@
-"""The demo and the code in the docs run."""
+"""The code in the docs runs."""
 
 import re
-import sys
 
 import numpy as np
 import pytest
 
 import gpuload as gl
-from tests.support import ROOT, run, write
+from tests.support import ROOT, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def test_the_demo_resumes_to_the_same_batches_and_weights():
-    assert run([sys.executable, "examples/train_clicks.py"]).stdout.count(": True") == 2
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python\n" in page.read_text()], ids=lambda p: p.name)

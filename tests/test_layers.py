@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = """errors checks threads storage plan device columns decode cluster dataset pipeline
-    world options budget assembly passes loader __init__ selftest cli __main__"""
+    world sources options budget assembly passes loader __init__ selftest cli __main__"""
 
 
 def imports(path):

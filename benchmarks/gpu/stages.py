@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Event
+from threading import Event, Semaphore
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ def measure(name: str, folder: Path, repeats: int) -> list[Figure]:
 def _stages(name: str, data: gl.Dataset, index: int, repeats: int) -> Iterator[Figure]:
     device: Any = open_device(index)
     device.attach()
-    layout, workload = jobs.loader(name, data)._parts.layout, WORKLOADS[name]
+    layout, workload = jobs.loader(name, data)._parts.sources.layout, WORKLOADS[name]
     order = Order(True, 0, 1, jobs.WINDOW_GROUPS * workload.rows_per_group)
     window = EpochOrder(data._index.counts, order, 0).window(0, 0)
     pieces, every = [data._index.piece(span) for span in window.spans], range(len(layout.outputs))
@@ -59,7 +59,7 @@ def _stages(name: str, data: gl.Dataset, index: int, repeats: int) -> Iterator[F
             f"{name}: {stage}", nbytes / seconds / 1e9, "GB/s", f"{what}; {window.size / seconds:,.0f} rows/s"
         )
 
-    host = HostLoad(layout, device.host, ArrowDecoder(Footers(), data._index.view, 1), 1)
+    host = HostLoad(layout, device.host, ArrowDecoder(Footers(), data._index.view, 1), Semaphore())
 
     def on_host() -> list[Block]:
         return [block for piece in pieces for block in host.blocks(piece, every, Clock(device), Event())]
@@ -124,7 +124,8 @@ def _cudf_read(pieces: list[Piece], layout: Layout, view: View, device: Any) -> 
     file, footers = pieces[0].file, Footers()
     stored = dict(route(layout, view, file, footers.of(file)).stored)
     call = prepare(pieces, (), False, view, footers, 1)
-    return lambda: CudfDecoder(device).read(call, stored, pieces[0])
+    decoder, names = CudfDecoder(device), [".".join(source.path) for source in stored]
+    return lambda: decoder.unpack(decoder.table(call, names), stored, pieces[0])
 
 
 def _uploaded_columns(pieces: list[Piece], layout: Layout, device: Device) -> dict[Source, Values]:

@@ -17,10 +17,9 @@ import distributed
 
 from gpuload.cluster import feeder
 from gpuload.cluster.connection import MOST_IN_FLIGHT, Answer, Cluster
-from gpuload.columns.layout import Layout
 from gpuload.decode.blocks import Loaded, Piece
+from gpuload.decode.choose import Reading
 from gpuload.decode.load import Clock, uploaded
-from gpuload.decode.rowgroup import View
 from gpuload.device.base import Device
 from gpuload.errors import OptionTypeError, one_line
 
@@ -37,10 +36,10 @@ class FeedLoad:
 
     threads = MOST_IN_FLIGHT  # the budget usually allows fewer
 
-    def __init__(self, cluster: Cluster, layout: Layout, view: View, decoder: str, device: Device) -> None:
+    def __init__(self, cluster: Cluster, readings: Sequence[Reading], decoder: str, device: Device) -> None:
         self._cluster, self._device = cluster, device
         try:
-            self._recipe: bytes = cloudpickle.dumps((layout, view, decoder))
+            self._recipe: bytes = cloudpickle.dumps((readings, decoder))
         except Exception as error:
             raise OptionTypeError(
                 f"transform cannot be sent to Dask workers: {one_line(error)}. Make what cannot be pickled inside it."
@@ -57,13 +56,13 @@ class FeedLoad:
     def __call__(self, pieces: Sequence[Piece], stop: Event) -> Loaded:
         start, first, last = time.perf_counter(), pieces[0], pieces[-1]
         # The next piece of a large row group goes to the reader that has got there; any other would start at the top.
-        worker = self._readers.pop((first.file, first.group, first.start), None)
+        worker = self._readers.pop((first.source, first.file, first.group, first.start), None)
         # A recipe may hold a whole tokenizer, so after the first tasks it goes only to workers that ask for it.
         answer = self._ask(pieces, not self._answered, worker, stop)
         if answer.value is None:
             answer = self._ask(pieces, True, answer.worker, stop)
         self._answered = True
-        self._readers[last.file, last.group, last.stop] = answer.worker
+        self._readers[last.source, last.file, last.group, last.stop] = answer.worker
         for old in list(self._readers)[: -2 * self.threads]:
             self._readers.pop(old, None)
 

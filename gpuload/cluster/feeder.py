@@ -11,7 +11,7 @@ from typing import NamedTuple
 import distributed
 
 from gpuload.decode.blocks import Loaded, Piece, size_of
-from gpuload.decode.choose import choose_load, uses_cudf
+from gpuload.decode.choose import choose_load, needs_gpu, uses_cudf
 from gpuload.decode.load import downloaded
 from gpuload.device.choose import find_device, open_device
 from gpuload.errors import ClusterError, one_line
@@ -44,23 +44,24 @@ class _Job:
 
     def __init__(self, recipe: bytes, beside_rank: bool) -> None:
         try:
-            layout, view, decoder = pickle.loads(recipe)
+            readings, decoder = pickle.loads(recipe)
         except Exception as error:
             raise ClusterError(
                 f"A Dask worker cannot unpickle transform: {one_line(error)}. Install what it needs on every worker, "
                 "or send its module with client.upload_file."
             ) from error
+        layout = readings[0].layout
         # The GPUs of the rank's own machine are for training, unless the user insists.
         wanted = decoder == "cudf" or (decoder == "auto" and not beside_rank and not layout.rewrite)
-        gpu = find_device("cuda" if decoder == "cudf" else "auto") if wanted else None
-        gpu = gpu if uses_cudf(layout, decoder, gpu) else None
-        self._device = open_device(gpu, _KEPT_BYTES)
-        reads, cores = _CUDF_READS * (gpu is not None), distributed.get_worker().state.nthreads
-        self._load = choose_load(layout, view, self._device, decoder, gpu, _OPEN_READERS, reads, cores)
+        gpu = find_device("cuda" if decoder == "cudf" else "auto") if wanted or needs_gpu(layout) else None
+        reads, cores = _CUDF_READS * uses_cudf(layout, decoder, gpu), distributed.get_worker().state.nthreads
+        gpu = gpu if reads or needs_gpu(layout) else None
+        self._device, self._attaches = open_device(gpu, _KEPT_BYTES), gpu is not None
+        self._load = choose_load(readings, self._device, decoder, gpu, _OPEN_READERS, reads, cores)
         self.loaders: dict[str, float] = {}  # when each last asked
 
     def load(self, pieces: list[Piece]) -> Loaded:
-        if self._device.on_host:
+        if not self._attaches:
             return self._load(pieces, threading.Event())
         with Threads("gpuload-load", 1, self._device.attach) as thread:  # other tasks must not get our stream
             return thread.submit(lambda: self._on_gpu(pieces)).result()

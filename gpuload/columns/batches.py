@@ -24,7 +24,7 @@ class PaddedBatch(NamedTuple):
     @property
     def mask(self) -> torch.Tensor:
         """True where `values` is not padding."""
-        return torch.arange(self.values.shape[1], device=self.lengths.device) < self.lengths[:, None]
+        return torch.arange(self.values.shape[-1], device=self.lengths.device) < self.lengths[..., None]
 
 
 class LeftPaddedBatch(PaddedBatch):
@@ -34,7 +34,7 @@ class LeftPaddedBatch(PaddedBatch):
 
     @property
     def mask(self) -> torch.Tensor:
-        return super().mask.flip(1)
+        return super().mask.flip(-1)
 
 
 class JaggedBatch(NamedTuple):

@@ -1,7 +1,7 @@
 """A block layout: which columns are read, and what each output of a batch is made from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -42,6 +42,7 @@ class Group(NamedTuple):
 class Output:
     key: Path  # in the batch; longer than one inside a struct's dict
     sources: tuple[Source, ...]
+    steps: tuple[int, ...] = field(default=(), kw_only=True)  # the length of Windows, unless this is static
 
 
 @dataclass(frozen=True)
@@ -90,18 +91,62 @@ class Objects(Output):
 
 @dataclass(frozen=True)
 class SampleNumbers(Output):
-    pass
+    seeded: bool  # for `Seed()`
+
+
+@dataclass(frozen=True)
+class SourceNumbers(Output):
+    """Which source of a Mix each sample is from."""
+
+
+@dataclass(frozen=True)
+class Sequences(Output):
+    """An output of a Packed. Its blocks hold the documents as lists, in part 0."""
+
+    of: Literal["tokens", "positions", "segments"]
+    dtype: str
+
+
+class Packing(NamedTuple):
+    """Samples are stretches of a stream of tokens."""
+
+    length: int
+    stride: int
+    path: Path
+    bos: int | None
+    eos: int | None
+
+    @property
+    def extra(self) -> int:
+        """The tokens that are added to each document."""
+        return (self.bos is not None) + (self.eos is not None)
+
+
+class Sliding(NamedTuple):
+    """Samples are stretches of rows."""
+
+    length: int
+    stride: int
+    by: tuple[Path, ...]
+    time: Path | None
+    max_gap: float | None  # in the time column's unit
+
+
+Form = Packing | Sliding
+Format = Literal["arrow", "pandas", "cudf"]
 
 
 @dataclass(frozen=True)
 class Rewrite:
     """The user's `transform`, with what a first call has shown of it."""
 
-    function: Callable[[pa.Table], Any]
+    function: Callable[[Any], Any]
+    format: Format
     reads: tuple[str, ...]
     read_bytes: float  # a row
-    schema: pa.Schema  # of its results, which the outputs are made from
-    version: str | None  # for a folder cache: the user's, and what else tells this function from another
+    declared: dict[str, pa.DataType]  # the types that results are converted to
+    schema: pa.Schema | None = None  # of its results, which the outputs are made from; None in the first call
+    version: str | None = None  # for a folder cache: the user's, and what else tells this function from another
 
 
 @dataclass(frozen=True)
@@ -111,6 +156,7 @@ class Layout:
     batch_bytes: float
     decoded_bytes: float
     rewrite: Rewrite | None = None
+    forms: tuple[Form, ...] = ()  # by source, unless samples are rows
 
     def columns(self) -> dict[str, list[str | Path]]:
         """For each key of a batch, the columns that it is made from, in order."""

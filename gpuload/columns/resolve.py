@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from gpuload.columns.layout import (
     Source,
     shown,
 )
-from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Name, Padded, Ragged, Spec, Stack
+from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Name, Padded, Ragged, Seed, Spec, Stack
 from gpuload.errors import DataError, OptionError, OptionTypeError, listed
 from gpuload_kernels import tables as t
 
@@ -39,16 +40,29 @@ _PADDING_GUESS = 8  # a batch's longest list over the mean; it only sizes chunks
 _STRING_GUESS, _NESTED_GUESS = 512, 8192
 
 
-def resolve(columns: Columns | None, contents: Contents, fill: object) -> Layout:
+def resolve(columns: Columns | None, contents: Contents, fill: object, made: Sequence[Output] = ()) -> Layout:
+    """`made` are outputs that no column holds. They are always delivered, and `columns` may rename them."""
     if fill is not None and stored(fill, "float64") is None:
         raise OptionTypeError(f"fill must be a number; got {fill!r}.")
-    resolver = _Resolver(contents, fill)
-    wanted = _named(contents.schema.names if columns is None else columns)
-    outputs = tuple(output for key, spec in wanted.items() for output in resolver.outputs((key,), spec))
+    resolver, by_name = _Resolver(contents, fill), {output.key[0]: output for output in made}
+    wanted = dict(named([*contents.schema.names, *by_name] if columns is None else columns))
+    for name in [name for name in by_name if not any(isinstance(own, str) and own == name for own in wanted.values())]:
+        if name in wanted:
+            raise OptionError(f"columns has an output {name!r}, and the source makes one of that name. Rename either.")
+        wanted[name] = name
+    outputs: list[Output] = []
+    for key, spec in wanted.items():
+        is_made = isinstance(spec, str) and spec in by_name
+        outputs += [replace(by_name[str(spec)], key=(key,))] if is_made else resolver.outputs((key,), spec)
+    return laid_out(tuple(outputs), contents)
+
+
+def laid_out(outputs: tuple[Output, ...], contents: Contents) -> Layout:
     sizes = [_sample_bytes(output, contents) for output in outputs]
-    block_bytes, batch_bytes = (max(1.0, sum(column)) for column in zip(*sizes, strict=True))
+    in_batch = sum(size * math.prod(output.steps) for output, (_, size) in zip(outputs, sizes, strict=True))
     numbers = {source.path for output in outputs if isinstance(output, Numbers) for source in output.sources}
-    return Layout(outputs, block_bytes, batch_bytes, max(1.0, sum(contents.bytes[path] for path in numbers)))
+    totals = sum(size for size, _ in sizes), in_batch, sum(contents.bytes[path] for path in numbers)
+    return Layout(outputs, max(1.0, totals[0]), max(1.0, totals[1]), max(1.0, totals[2]))
 
 
 def unfilled_null(path: Path, dtype: str, where: str) -> DataError:
@@ -62,7 +76,8 @@ def misfit(path: Path, dtype: str, where: str) -> DataError:
     return DataError(f"Column {shown(path)} has a value in {where} that does not fit {dtype}. Choose a wider dtype=.")
 
 
-def _named(columns: object) -> Mapping[str, object]:
+def named(columns: object) -> Mapping[str, object]:
+    """The `columns` option as a dict."""
     if isinstance(columns, str | bytes | set | frozenset) or not isinstance(columns, Iterable):
         raise OptionTypeError(
             f"columns must be a list of names, or a dict from output name to a name or a spec; got {columns!r}."
@@ -70,7 +85,7 @@ def _named(columns: object) -> Mapping[str, object]:
     if isinstance(columns, Mapping):
         if wrong := [key for key in columns if not isinstance(key, str)]:
             raise OptionTypeError(f"The keys of columns name outputs, so they must be strings; got {wrong[0]!r}.")
-        named = columns
+        found = columns
     else:
         names = list(columns)
         if specs := [name for name in names if isinstance(name, Spec)]:
@@ -78,10 +93,10 @@ def _named(columns: object) -> Mapping[str, object]:
         keys = [".".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in names]
         if twice := [key for key, count in Counter(keys).items() if count > 1]:
             raise OptionError(f"columns names {listed(twice)} twice. Use a dict to deliver a column twice.")
-        named = dict(zip(keys, names, strict=True))
-    if not named:
+        found = dict(zip(keys, names, strict=True))
+    if not found:
         raise OptionError("columns is empty. Name at least one, or leave it out to get them all.")
-    return named
+    return found
 
 
 class _Resolver:
@@ -90,8 +105,8 @@ class _Resolver:
         self._inputs = Inputs(contents)
 
     def outputs(self, key: Path, spec: object) -> Iterator[Output]:
-        if isinstance(spec, Index):
-            yield SampleNumbers(key, ())
+        if isinstance(spec, Index | Seed):
+            yield SampleNumbers(key, (), isinstance(spec, Seed))
         elif isinstance(spec, Column):
             yield self._column(key, spec, self._inputs.one(spec, spec.name))
         elif isinstance(spec, Stack):

@@ -129,4 +129,12 @@ class Index:
     """Each sample's number in stored order, as int64; -1 marks the repeats that `pad_last` adds."""
 
 
-Spec = Column | Stack | Ragged | Padded | Jagged | Category | Hashed | Index
+@dataclass(frozen=True)
+class Seed:
+    """For each sample, an int64 of 63 random bits that depends on `seed`, the epoch and the sample, and nothing else.
+
+    Seed a generator with it in `collate`, and augmentation repeats after a resume and at any world size.
+    """
+
+
+Spec = Column | Stack | Ragged | Padded | Jagged | Category | Hashed | Index | Seed

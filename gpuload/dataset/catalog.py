@@ -26,11 +26,11 @@ from gpuload.storage.listing import list_files
 
 class Catalog:
     def __init__(self, source: Sequence[Place], index: Place | None, version: int | None, runner: Runner) -> None:
-        self.runner, self._saved = runner, index and IndexFile(index, source)
-        listing = self._saved and self._saved.listing()
+        self.runner, self.saved = runner, index and IndexFile(index, source)
+        listing = self.saved and self.saved.listing()
         if not listing:
             listing = list_files(source, version)
-            listing = self._saved.settle(listing) if self._saved else listing
+            listing = self.saved.settle(listing) if self.saved else listing
         if index and version not in (None, listing.version):
             raise OptionError(
                 f"index={index.path!r} holds version {listing.version} of the source, and not version={version}. "
@@ -40,13 +40,13 @@ class Catalog:
 
     def indexes(self, choices: Sequence[Choice], parent: ShardIndex | None = None) -> list[ShardIndex]:
         """The choices differ only in their shares, and narrow down `parent` if there is one."""
-        saved = [self._saved and self._saved.index(own.key, self.listing, own.selection) for own in choices]
+        saved = [self.saved and self.saved.index(own.key, self.listing, own.selection) for own in choices]
         if all(saved):
             return [index for index in saved if index]
         made = self._narrowed(parent.files, parent.contents.schema, choices) if parent else [self._first(choices[0])]
         made = list(map(with_vectors, made))
-        if self._saved:
-            self._saved.add({own.key: index for own, index in zip(choices, made, strict=True)}, self.listing)
+        if self.saved:
+            self.saved.add({own.key: index for own, index in zip(choices, made, strict=True)}, self.listing)
         return made
 
     def _first(self, choice: Choice) -> ShardIndex:

@@ -124,3 +124,9 @@ class Dataset:
         for part, choice, index in zip(parts, choices, self._catalog.indexes(choices, self._index), strict=True):
             part._choice, part._index = choice, index
         return parts
+
+
+def as_dataset(source: Dataset | Source, taker: str) -> Dataset:
+    if type(source).__module__.startswith("gpuload.") and not isinstance(source, Dataset):
+        raise OptionTypeError(f"{taker} takes a Dataset or a path; got {source!r}.")
+    return source if isinstance(source, Dataset) else Dataset(source)

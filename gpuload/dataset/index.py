@@ -56,8 +56,8 @@ class ShardIndex:
         names = ["/".join(path[root:]) for path in paths]
         counts = [own.tolist() for own in np.split(self.counts, self.groups.cumsum()[:-1])]
         selected = [self.digests.tolist()] if self.digests.any() else []
-        fingerprint = _digest([names, [file.size for file in self.files], counts, *selected])
-        return Identity(fingerprint, len(self.files), self.extent.samples, _digest(names))
+        fingerprint = digest([names, [file.size for file in self.files], counts, *selected])
+        return Identity(fingerprint, len(self.files), self.extent.samples, digest(names))
 
     @functools.cached_property
     def remote(self) -> bool:
@@ -68,17 +68,21 @@ class ShardIndex:
         return *expand(self.groups), edges_of(self.counts)
 
     def piece(self, span: Span) -> Piece:
-        file, group, first, samples, digest = (
-            int(own[span.shard]) for own in (*self._places, self.counts, self.digests)
-        )
+        file, group, first, samples, rows = (int(own[span.shard]) for own in (*self._places, self.counts, self.digests))
         return Piece(
-            self.files[file], group, span.piece_start, span.piece_stop, first + span.piece_start, samples, digest
+            self.files[file], group, span.piece_start, span.piece_stop, first + span.piece_start, samples, rows
         )
+
+    def shard(self, number: int) -> Piece:
+        count = int(self.counts[number])
+        return self.piece(Span(number, 0, count, 0, count))
 
     def shards(self) -> Iterator[Piece]:
         """Those that have samples, whole and in stored order."""
-        counts = enumerate(self.counts.tolist())
-        return (self.piece(Span(number, 0, count, 0, count)) for number, count in counts if count)
+        return map(self.shard, np.flatnonzero(self.counts).tolist())
+
+    def shards_by_file(self) -> list[tuple[File, list[Piece]]]:
+        return [(file, list(own)) for file, own in itertools.groupby(self.shards(), lambda piece: piece.file)]
 
 
 class Builder:
@@ -141,5 +145,5 @@ class Builder:
         return found
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.blake2b(json.dumps(value).encode(), digest_size=16).hexdigest()

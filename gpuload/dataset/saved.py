@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuload.columns.inputs import Contents
+from gpuload.dataset.cuts import Cuts
 from gpuload.dataset.index import ShardIndex
 from gpuload.decode.selection import Selection
 from gpuload.errors import DataError, Error, OptionError, warn
@@ -63,7 +64,7 @@ class IndexFile:
     def index(self, key: str, listing: Listing, selection_for: Any) -> ShardIndex | None:
         """`selection_for` makes the choice's Selection from a schema."""
         if key not in self._saved["choices"]:
-            self._saved = self._read() or self._saved  # another process may have counted meanwhile
+            self._look_again()
         if not (saved := self._saved["choices"].get(key)):
             return None
         contents = Contents(_schema(saved["schema"]), *({tuple(p): v for p, v in saved[name]} for name in _MAPS))
@@ -73,7 +74,6 @@ class IndexFile:
         return ShardIndex(files, groups, counts, digests, selection, contents, saved["decoded_bytes"], saved["rows"])
 
     def add(self, indexes: Mapping[str, ShardIndex], listing: Listing) -> None:
-        """Of two processes that add at once, one may lose its part, which then is only counted again."""
         numbers = {file.path: number for number, file in enumerate(listing.files)}
         choices = {
             key: {
@@ -86,9 +86,30 @@ class IndexFile:
             }
             for key, index in indexes.items()
         }
+        self._extend("choices", choices)
+
+    def cuts(self, key: str) -> Cuts | None:
+        if key not in self._saved.get("cuts", {}):
+            self._look_again()
+        if not (saved := self._saved.get("cuts", {}).get(key)):
+            return None
+        return Cuts._make(
+            saved[name] if name == "dropped" else np.array(saved[name], np.int64) for name in Cuts._fields
+        )
+
+    def add_cuts(self, key: str, cuts: Cuts) -> None:
+        self._extend("cuts", {key: {name: np.asarray(own).tolist() for name, own in cuts._asdict().items()}})
+
+    def _look_again(self) -> None:
+        """Another process may have counted meanwhile."""
+        if (now := self._read()) and now["files"] == self._saved["files"]:  # or it was deleted, or made anew
+            self._saved = now
+
+    def _extend(self, section: str, entries: dict[str, Any]) -> None:
+        """Of two processes that add at once, one may lose its part, which then is only counted again."""
         try:
-            if (now := self._read()) and now["files"] == self._saved["files"]:  # or it was deleted, or made anew
-                self._saved = now | {"choices": choices | now["choices"]}
+            if (now := self._read()) and now["files"] == self._saved["files"]:
+                self._saved = now | {section: entries | now.get(section, {})}
                 self._write(self._saved, replace=True)
         except Error as error:
             warn(f"The index file does not get these counts, so they will be made again next time. {error}")

@@ -1,7 +1,6 @@
 """Reading a data set's samples outside a loader: its first rows, its vectors' sizes, a column's vocabulary."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -58,8 +57,7 @@ def vocabulary(index: ShardIndex, runner: Runner, name: object, least: int, most
         raise OptionTypeError(
             f"A vocabulary is of strings or integers, or lists of them, but column {shown(path)} is {str(kind)!r}."
         )
-    jobs = [(file, list(own)) for file, own in itertools.groupby(index.shards(), lambda piece: piece.file)]
-    if not jobs:
+    if not (jobs := index.shards_by_file()):
         return []
     counts = _summed(runner.scan("vocabulary", functools.partial(_file_counts, index.view, path), jobs))
     counts = counts.filter(pc.greater_equal(counts["counts"], least))

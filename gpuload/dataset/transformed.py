@@ -2,21 +2,24 @@
 
 import functools
 import hashlib
+import importlib.util
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
+from gpuload import checks
 from gpuload.columns import schema as arrow
 from gpuload.columns.inputs import Contents
-from gpuload.columns.layout import Rewrite
+from gpuload.columns.layout import Format, Rewrite
 from gpuload.dataset.index import ShardIndex
 from gpuload.dataset.scans import first_rows, with_vector
-from gpuload.decode.transform import call
-from gpuload.errors import OptionTypeError
+from gpuload.decode import frames
+from gpuload.decode.transform import call, rewritten
+from gpuload.errors import OptionError, OptionTypeError, one_line
 
 _TRIAL_ROWS, _TRIAL_BYTES = 256, 4 << 20
 _TELLING_ROWS = 16
@@ -28,47 +31,111 @@ class Transform:
 
     Args:
         reads: the columns that `fn` is given. By default, all.
+        schema: the types of the columns that `fn` returns, as a `pyarrow.Schema` or a dict. Results are converted to
+            them. By default, and for columns that it leaves out, the first rows decide.
+        format: what `fn` takes and returns: an "arrow" table, or a "pandas" or "cudf" DataFrame. cuDF's is on the
+            GPU, and needs a `schema` of all the columns.
         version: names what `fn` does, for a folder cache. Change it whenever `fn` would give other results.
     """
 
     fn: Callable[[Any], Any]
     _: KW_ONLY
     reads: Sequence[str] | None = None
+    schema: pa.Schema | Mapping[str, Any] | None = None
+    format: Format = "arrow"
     version: str | int | None = None
 
 
-def try_transform(given: Transform | Callable[[Any], Any], index: ShardIndex) -> tuple[Rewrite, Contents]:
-    transform, contents = given if isinstance(given, Transform) else Transform(given), index.contents
+def checked(given: Transform | Callable[[Any], Any]) -> Transform:
+    transform = given if isinstance(given, Transform) else Transform(given)
     if not callable(transform.fn):
         raise OptionTypeError(f"transform must be a function from a pyarrow.Table to one; got {transform.fn!r}.")
     if not isinstance(transform.version, str | int | None):
         raise OptionTypeError(f"A Transform's version must be a string or an integer; got {transform.version!r}.")
+    checks.one_of("A Transform's format", transform.format, ("arrow", "pandas", "cudf"))
+    if transform.format == "pandas" and not importlib.util.find_spec("pandas"):
+        raise OptionError("The Transform's format is 'pandas', which is not installed. Run: pip install pandas")
+    if transform.format == "cudf" and not transform.schema:
+        raise OptionError(
+            "A Transform with format='cudf' needs schema=, the types of all the columns that it returns. It cannot "
+            "be tried on the first rows, since making a loader touches no GPU."
+        )
+    return transform
+
+
+def try_transform(transform: Transform, index: ShardIndex) -> tuple[Rewrite, Contents]:
+    contents = index.contents
     reads = _reads(transform.reads, contents.schema)
     read_bytes = max(1.0, sum(nbytes for path, nbytes in contents.bytes.items() if path[0] in reads))
-    piece, batch = next(first_rows(index, reads, max(1, min(_TRIAL_ROWS, int(_TRIAL_BYTES / read_bytes)))))
-    result = call(transform.fn, pa.Table.from_batches([batch]), piece)
+    rewrite = Rewrite(transform.fn, transform.format, reads, read_bytes, _declared(transform.schema))
+    if transform.format == "cudf":
+        made, result = _guessed(pa.schema(rewrite.declared), contents, read_bytes), None
+    else:
+        piece, batch = next(first_rows(index, reads, max(1, min(_TRIAL_ROWS, int(_TRIAL_BYTES / read_bytes)))))
+        if transform.format == "pandas":
+            rewrite = _keeping_types(rewrite, batch, piece)
+        made = _measured(result := rewritten(rewrite, batch, piece))
+    version = None if transform.version is None else _version(transform, result)
+    return replace(rewrite, schema=made.schema, version=version), made
 
+
+def _keeping_types(rewrite: Rewrite, batch: pa.RecordBatch, piece: Any) -> Rewrite:
+    """pandas holds lists, decimals and the like as Python objects. Those that come back unchanged keep their types."""
+    before, kept = frames.frame_of(pa.Table.from_batches([batch]), "pandas"), {}
+
+    def watched(frame: Any) -> Any:
+        result = rewrite.function(frame)
+        for name in before.columns[before.dtypes == "object"]:
+            with suppress(KeyError, TypeError, ValueError, AttributeError):
+                if result[name].equals(before[name]):
+                    kept[name] = batch.schema.field(name).type
+        return result
+
+    call(replace(rewrite, function=watched), frames.frame_of(pa.Table.from_batches([batch]), "pandas"), piece)
+    return replace(rewrite, declared=kept | rewrite.declared)
+
+
+def _measured(result: pa.RecordBatch) -> Contents:
     values, nbytes = {}, {}
     for path, kind in arrow.leaves(result.schema):
-        array = arrow.column_at(result[path[0]].combine_chunks(), path)
+        array = arrow.column_at(result[path[0]], path)
         count = len(array.flatten()) if arrow.is_list(kind) else len(array)
         values[path], nbytes[path] = count / len(array), array.nbytes / len(array)
     made = Contents(result.schema, values, nbytes, {})
     for path in arrow.vector_paths(result.schema):
-        made = with_vector(made, path, result[path[0]].chunks)
-    version = None if transform.version is None else _version(transform, result)
-    return Rewrite(transform.fn, reads, read_bytes, result.schema, version), made
+        made = with_vector(made, path, [result[path[0]]])
+    return made
 
 
-def _version(transform: Transform, result: pa.Table) -> str:
+def _guessed(schema: pa.Schema, contents: Contents, read_bytes: float) -> Contents:
+    """Sizes only steer reading ahead. A new list is taken for tokens: one for every four bytes that are read."""
+    values, nbytes = {}, {}
+    for path, kind in arrow.leaves(schema):
+        count = getattr(kind, "list_size", read_bytes / 4) if arrow.is_list(kind) else 1
+        values[path] = contents.values.get(path, count)
+        nbytes[path] = contents.bytes.get(path, 8 * count)
+    return Contents(schema, values, nbytes, {})
+
+
+def _version(transform: Transform, result: pa.RecordBatch | None) -> str:
     """Two jobs may both call a lambda version 1, so the first rows that it has made count too."""
     function, rows = transform.fn, None
     while isinstance(function, functools.partial):
         function = function.func
     with suppress(pa.ArrowException, ValueError, OverflowError):  # Python cannot hold every value
-        rows = result[:_TELLING_ROWS].to_pydict()
+        rows = None if result is None else result[:_TELLING_ROWS].to_pydict()
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return hashlib.sha256(json.dumps([transform.version, name, rows], default=str).encode()).hexdigest()
+
+
+def _declared(given: object) -> dict[str, pa.DataType]:
+    wanted = "A Transform's schema must be a pyarrow.Schema, or a dict from name to pyarrow type"
+    if not isinstance(given, pa.Schema | Mapping | None):
+        raise OptionTypeError(f"{wanted}; got {given!r}.")
+    try:
+        return {field.name: field.type for field in pa.schema(given or {})}
+    except (TypeError, ValueError) as error:
+        raise OptionTypeError(f"{wanted}. pyarrow said: {one_line(error)!r}") from error
 
 
 def _reads(given: object, schema: pa.Schema) -> tuple[str, ...]:

@@ -51,11 +51,11 @@ class ArrowDecoder:
         self._lock = threading.Lock()
 
     def read(
-        self, piece: Piece, slabs: Sequence[Slab], block_rows: int, stop: threading.Event
+        self, piece: Piece, slabs: Sequence[Slab], block_rows: int, stop: threading.Event, peek: bool = False
     ) -> Iterator[tuple[int, Slab, pa.RecordBatch]]:
         """For each stretch of about `block_rows` samples and each slab: the first sample, the slab and its columns.
 
-        This call fetches, and the iterator decodes.
+        This call fetches, and the iterator decodes. With `peek`, no piece follows this one, so little is fetched ahead.
         """
         if stop.is_set():
             raise CancelledError
@@ -64,11 +64,12 @@ class ArrowDecoder:
         if not (reader := self._resume(where, piece.start)):
             names = [name for slab in slabs for name in slab.names]
             text = {source.path[0] for slab in slabs for source in slab.sources if source.form == "object"}
-            reader = _Reader(where, open_piece(piece, self._footers.of(piece.file), self._view, names, text), step)
-        return self._decode(reader, piece, slabs, stop)
+            group = open_piece(piece, self._footers.of(piece.file), self._view, names, text, peek)
+            reader = _Reader(where, group, step)
+        return self._decode(reader, piece, slabs, stop, peek)
 
     def _decode(
-        self, reader: _Reader, piece: Piece, slabs: Sequence[Slab], stop: threading.Event
+        self, reader: _Reader, piece: Piece, slabs: Sequence[Slab], stop: threading.Event, peek: bool
     ) -> Iterator[tuple[int, Slab, pa.RecordBatch]]:
         reader.begin(piece, slabs)
         while (start := reader.row) < piece.stop:
@@ -82,7 +83,7 @@ class ArrowDecoder:
                     reader.finish(number)
                 if start >= piece.start:
                     yield start, slab, batch
-        if piece.stop < piece.samples:
+        if piece.stop < piece.samples and not peek:
             with self._lock:
                 self._paused = [*self._paused, reader][-self._most_paused :]
 

@@ -23,9 +23,23 @@ class Piece(NamedTuple):
     first: int  # the number of sample `start` in stored order
     samples: int  # in the whole shard
     digest: int  # of which rows of the row group they are; 0 for all
+    cut: "Cut | None" = None  # unless samples are rows
+    source: int = 0  # in a Mix
 
     def __str__(self) -> str:
         return f"row group {self.group} of {self.file.path!r}"
+
+    def files(self) -> set[File]:
+        return {rows.file for rows in self.cut.shards} if self.cut else {self.file}
+
+
+class Cut(NamedTuple):
+    """Where a shard's samples lie, if each is a stretch of *units*: of tokens, or of rows."""
+
+    shards: tuple[Piece, ...]  # its own rows, and those of the shards that its last sample reaches into
+    units: tuple[int, ...]  # in each of those
+    skip: int  # the units before its first run's first sample
+    leading: int  # the samples of that run
 
 
 class Values(NamedTuple):
@@ -55,7 +69,6 @@ class Block(NamedTuple):
     rows: int
     parts: dict[int, Part]  # by the output's number in the layout
     objects: dict[int, pa.Array]
-    numbers: Buffer | None = None  # in stored order; only a carried block needs them, since its rows are scattered
 
     def planes(self) -> list[Buffer]:
         """The buffers that live on the block's device."""
@@ -69,8 +82,13 @@ class Block(NamedTuple):
 
     @property
     def first(self) -> int:
-        """As the `number` kernel takes it."""
-        return -self.numbers.address if self.numbers else self.piece.first + self.start - self.piece.start
+        """The number of its first sample in stored order."""
+        return self.piece.first + self.start - self.piece.start
+
+
+# A piece that has a Cut loads as a block of no columns that stands for its samples, and then the blocks of their rows.
+# The first has this among its objects: for each run of evenly spaced samples, its first sample and its first unit.
+RUNS = -1
 
 
 def size_of(blocks: Sequence[Block]) -> int:

@@ -1,16 +1,27 @@
 """From the `decoder` option to the load that this process runs."""
 
-from typing import Any
+from collections.abc import Sequence
+from threading import Event, Semaphore
+from typing import Any, NamedTuple
 
-from gpuload.columns.layout import Layout
+from gpuload.columns.layout import Form, Layout
 from gpuload.decode.arrow import ArrowDecoder
-from gpuload.decode.blocks import Load
+from gpuload.decode.blocks import Block, Load, Loaded, Piece
 from gpuload.decode.footers import Footers
-from gpuload.decode.load import HostLoad
+from gpuload.decode.load import Clock, HostLoad
 from gpuload.decode.rowgroup import View
+from gpuload.decode.stretches import StretchLoad
 from gpuload.device.base import Device
 from gpuload.device.choose import cure, install_hint, missing, why_staged
 from gpuload.errors import DeviceError
+
+
+class Reading(NamedTuple):
+    """How one source's rows become blocks."""
+
+    layout: Layout  # with its sizes for a row
+    view: View
+    form: Form | None
 
 
 def why_no_cudf(gpu: int | None) -> str | None:
@@ -20,8 +31,17 @@ def why_no_cudf(gpu: int | None) -> str | None:
     return why_staged(gpu) or missing("pylibcudf", "gpuload.decode.gpu_load")
 
 
+def needs_gpu(layout: Layout) -> bool:
+    return bool(layout.rewrite and layout.rewrite.format == "cudf")
+
+
 def uses_cudf(layout: Layout, decoder: str, gpu: int | None) -> bool:
-    if decoder == "arrow" or layout.rewrite:
+    if needs_gpu(layout) and (why := "there is no GPU where rows are decoded" if gpu is None else missing("cudf")):
+        raise DeviceError(
+            f"The Transform's format is 'cudf', but {why}. That needs a GPU and the whole cudf package (cudf-cu12 or "
+            "cudf-cu13); format='pandas' needs neither."
+        )
+    if decoder == "arrow" or (layout.rewrite and not needs_gpu(layout)):
         return False
     if (why := why_no_cudf(gpu)) and decoder == "cudf":
         fix = f"on a machine with a GPU, use device='cuda' and run {install_hint()}" if gpu is None else cure(why)
@@ -30,17 +50,40 @@ def uses_cudf(layout: Layout, decoder: str, gpu: int | None) -> bool:
 
 
 def choose_load(
-    layout: Layout, view: View, device: Device, decoder: str, gpu: int | None, lanes: int, reads: int, cores: int
+    readings: Sequence[Reading], device: Device, decoder: str, gpu: int | None, lanes: int, reads: int, cores: int
 ) -> Load:
-    """`reads` is the cuDF calls that memory allows at a time."""
-    footers, why = Footers(), None
+    """`reads` is the cuDF calls that memory allows at a time. The sources share those, and the cores."""
+    footers, why, decoding, reading = Footers(), None, Semaphore(cores), Semaphore(reads)
     if decoder != "arrow" and gpu is not None and not reads:
+        on_host = readings[0].layout.rewrite and not needs_gpu(readings[0].layout)
         no_room = "there is no room for cuDF's buffers beside the windows"
-        why = "transform takes Arrow tables" if layout.rewrite else why_no_cudf(gpu) or no_room
-    host = HostLoad(layout, device, ArrowDecoder(footers, view, open_readers=lanes + 1), cores, why)
-    if not reads:
-        return host
-    from gpuload.decode.gpu_load import GpuLoad
+        why = "transform runs on the host" if on_host else why_no_cudf(gpu) or no_room
 
-    cuda: Any = device
-    return GpuLoad(layout, view, cuda, host, footers, decoder == "cudf", reads, cores)
+    def load_for(layout: Layout, view: View, form: Form | None) -> Load:
+        load: Load
+        load = host = HostLoad(layout, device, ArrowDecoder(footers, view, open_readers=lanes + 1), decoding, why)
+        if reads:
+            from gpuload.decode.gpu_load import GpuLoad
+
+            cuda: Any = device
+            load = GpuLoad(layout, view, cuda, host, footers, decoder == "cudf", reading, cores)
+        return StretchLoad(form, layout, view, load, host, footers, device, cores, lanes + 1) if form else load
+
+    loads = [load_for(*own) for own in readings]
+    return loads[0] if len(loads) == 1 else _BySource(loads, device)
+
+
+class _BySource:
+    def __init__(self, loads: list[Load], device: Device) -> None:
+        self._loads, self._device = loads, device
+
+    def __call__(self, pieces: Sequence[Piece], stop: Event) -> Loaded:
+        clock, found, parts = Clock(self._device), dict[Piece, list[Block]](), []
+        for source in {piece.source for piece in pieces}:
+            own = [piece for piece in pieces if piece.source == source]
+            parts.append(self._loads[source](own, stop))
+            found.update(zip(own, parts[-1].blocks, strict=True))
+            clock.include(parts[-1].seconds)
+        decoders = {decoder for part in parts for decoder in part.decoders}
+        cautions = tuple(caution for part in parts for caution in part.cautions)
+        return Loaded([found[piece] for piece in pieces], clock.seconds, decoders, cautions)

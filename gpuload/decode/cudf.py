@@ -1,13 +1,15 @@
 """The cuDF decoder: many row groups a call, straight into device memory, as Values."""
 
 import functools
+import importlib
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import cupy
 import numpy as np
 import pylibcudf as plc
 import rmm.mr
@@ -15,10 +17,12 @@ from numpy.typing import NDArray
 from rmm.pylibrmm.stream import Stream
 
 from gpuload.columns.keys import Keys
-from gpuload.columns.layout import Source, shown
+from gpuload.columns.layout import Rewrite, Source, shown
+from gpuload.decode import transform
 from gpuload.decode.blocks import Values
 from gpuload.decode.decimals import Decimals, unscale
 from gpuload.decode.encode import Encoder
+from gpuload.decode.load import Clock
 from gpuload.decode.routes import Stored
 from gpuload.device.base import Buffer
 from gpuload.device.cuda import CudaDevice
@@ -45,28 +49,53 @@ class Call(NamedTuple):
     kept: NDArray[np.int32] | None  # the numbers of the rows that are samples, unless all are
 
 
+class Table(NamedTuple):
+    columns: Any  # a pylibcudf.Table
+    names: Mapping[str, Any]  # with those of each column's fields
+
+
 class CudfDecoder:
     """A result that is not what the footers promise raises ValueError. Nothing is handed on unchecked."""
 
     def __init__(self, device: CudaDevice) -> None:
         self._device, self._encode = device, Encoder(device)
 
-    def read(self, call: Call, stored: Mapping[Source, Stored], where: object) -> dict[Source, Values]:
-        """The call's samples, end to end."""
+    def table(self, call: Call, names: Sequence[str]) -> Table:
+        """These columns of the call's samples, end to end. A struct's field is named with a dot."""
         with _pool_lock:
             install_pool(self._device.index)
         builder = plc.io.parquet.ParquetReaderOptions.builder(plc.io.SourceInfo(call.sources))
         options = builder.use_pandas_metadata(False).use_arrow_schema(False).ignore_missing_columns(False).build()
-        options.set_column_names(list(dict.fromkeys(".".join(source.path) for source in stored)))
+        options.set_column_names(list(dict.fromkeys(names)))
         options.set_row_groups(call.groups)
         found = plc.io.parquet.read_parquet(options, stream=Stream(self._device))
-        table, names, rows = found.tbl, found.child_names, call.rows
+        table, children = found.tbl, found.child_names
         del found
-        if table.num_rows() != rows:
-            raise ValueError(f"it gave {table.num_rows()} rows where the footers say {rows}")
-        if call.kept is not None:
-            table, rows = self._taken(table, call.kept), len(call.kept)
-        top = _by_name(names, table.columns())
+        if table.num_rows() != call.rows:
+            raise ValueError(f"it gave {table.num_rows()} rows where the footers say {call.rows}")
+        return Table(table if call.kept is None else self._taken(table, call.kept), children)
+
+    @contextmanager
+    def rewritten(self, rewrite: Rewrite, table: Table, where: object, clock: Clock) -> Iterator[Table]:
+        """What the user's function makes of `table`, which is valid on our stream until the block ends.
+
+        The cudf package works on a stream of its own, so the host waits at each change of hands.
+        """
+        package = importlib.import_module("cudf")
+        self._device.download([])
+        try:
+            with clock("transform"):
+                frame = package.DataFrame.from_pylibcudf(table.columns, {"columns": list(table.names)})
+                result, metadata = transform.call(rewrite, frame, where).to_pylibcudf()
+        finally:
+            cupy.cuda.runtime.deviceSynchronize()
+        try:
+            yield Table(result, {name: {} for name in metadata["columns"]})
+        finally:
+            self._device.download([])
+
+    def unpack(self, table: Table, stored: Mapping[Source, Stored], where: object) -> dict[Source, Values]:
+        top, rows = _by_name(table.names, table.columns.columns()), table.columns.num_rows()
         return self._unpack({source: _find(source, top) for source in stored}, stored, rows, where)
 
     def _taken(self, table: Any, rows: NDArray[np.int32]) -> Any:

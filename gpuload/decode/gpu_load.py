@@ -4,13 +4,14 @@ import functools
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from threading import Event, Semaphore
 
 from gpuload.columns.layout import Layout, Numbers
 from gpuload.decode.arrow import ArrowDecoder
 from gpuload.decode.blocks import Block, Loaded, Piece
 from gpuload.decode.calls import prepare
-from gpuload.decode.cudf import CudfDecoder
+from gpuload.decode.cudf import Call, CudfDecoder
 from gpuload.decode.footers import Footers
 from gpuload.decode.load import FETCHES, Clock, HostLoad
 from gpuload.decode.pack import pack
@@ -19,7 +20,7 @@ from gpuload.decode.rowgroup import View
 from gpuload.decode.sample import check_sample
 from gpuload.device.choose import is_out_of_memory
 from gpuload.device.cuda import CudaDevice
-from gpuload.errors import DeviceError, Error, one_line
+from gpuload.errors import DeviceError, Error, is_blamed, one_line
 from gpuload.storage.files import File, blaming
 from gpuload.threads import Threads, in_parallel
 
@@ -40,12 +41,12 @@ class GpuLoad:
         host: HostLoad,
         footers: Footers,
         insist: bool,
-        reads: int,
+        reads: Semaphore,
         cores: int,
     ) -> None:
-        """`reads` is the most cuDF calls at a time, and `cores` the most threads in pyarrow."""
+        """Each cuDF call holds `reads`. `cores` is the most threads in pyarrow."""
         self._layout, self._device, self._host, self._footers = layout, device, host, footers
-        self._view, self._insist, self._cores, self._reads = view, insist, cores, Semaphore(reads)
+        self._view, self._insist, self._cores, self._reads = view, insist, cores, reads
         self._cudf = CudfDecoder(device)
         self._numbers = {n: output for n, output in enumerate(layout.outputs) if isinstance(output, Numbers)}
         self._routes: dict[File, Route] = {}
@@ -125,18 +126,15 @@ class GpuLoad:
         """Give the blocks their other outputs. If that fails and pyarrow may take over, say how it failed."""
         refused, check = dict(way.refused), (way, len(pieces) > 1)
         outputs = {number: output for number, output in self._numbers.items() if number not in refused}
-        names, as_bytes = {source.path[0] for source, _ in way.stored}, way.checksums or pieces[0].file.store.remote
+        rewrite, as_bytes = self._layout.rewrite, way.checksums or pieces[0].file.store.remote
+        names = rewrite.reads if rewrite else {source.path[0] for source, _ in way.stored}
         with clock.fetching(pieces[0]):
             call = prepare(pieces, names, as_bytes, self._view, self._footers, self._threads(pieces))
         try:
             with clock.holding(self._reads):
                 if stop.is_set():
                     raise CancelledError
-                with clock("decode"):
-                    columns = self._cudf.read(call, dict(way.stored), _where(pieces))
-                with clock("pack"):
-                    pack(list(itertools.chain(*blocks)), outputs, columns, self._device)
-                del columns  # the next call may need the room
+                self._decode(call, list(itertools.chain(*blocks)), outputs, way, _where(pieces), clock)
             if check not in self._checked:
                 with clock("decode"):
                     for own in blocks[:1] + blocks[1:][-1:]:  # the last shows that the row groups came in order
@@ -144,7 +142,8 @@ class GpuLoad:
                         check_sample(own[0], list(outputs), self._layout, self._device, decoder, stop)
                 self._checked.add(check)
         except Exception as error:
-            if stop.is_set() or (self._insist and (isinstance(error, Error) or is_out_of_memory(error))):
+            is_plain = isinstance(error, Error) or is_out_of_memory(error) or is_blamed(error)
+            if stop.is_set() or (self._insist and is_plain):
                 raise
             if self._insist:
                 raise _refusal(pieces[0], one_line(error)) from error
@@ -154,6 +153,18 @@ class GpuLoad:
                 files = list({piece.file for piece in pieces})
                 in_parallel("gpuload-fetch", self._threads(pieces), File.check_unchanged, files)
         return None
+
+    def _decode(
+        self, call: Call, blocks: list[Block], outputs: dict[int, Numbers], way: Route, where: str, clock: Clock
+    ) -> None:
+        rewrite, stored = self._layout.rewrite, dict(way.stored)
+        with clock("decode"):
+            table = self._cudf.table(call, rewrite.reads if rewrite else [".".join(own.path) for own in stored])
+        with self._cudf.rewritten(rewrite, table, where, clock) if rewrite else nullcontext(table) as table:
+            with clock("decode"):
+                columns = self._cudf.unpack(table, stored, where)
+            with clock("pack"):
+                pack(blocks, outputs, columns, self._device)
 
 
 def _where(pieces: Sequence[Piece]) -> str:

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from threading import Event, Lock, Semaphore
 
@@ -55,6 +55,11 @@ class Clock:
             self._add(QUEUED, start)
             yield
 
+    def include(self, seconds: Mapping[str, float]) -> None:
+        with self._lock:
+            for stage, spent in seconds.items():
+                self.seconds[stage] += spent
+
     def _add(self, stage: str, start: float) -> None:
         with self._lock:
             self.seconds[stage] += time.perf_counter() - start
@@ -64,11 +69,11 @@ class HostLoad:
     """Decodes with pyarrow and packs on the CPU; then uploads, if blocks live on a GPU."""
 
     def __init__(
-        self, layout: Layout, device: Device, decoder: ArrowDecoder, cores: int, why: str | None = None
+        self, layout: Layout, device: Device, decoder: ArrowDecoder, cores: Semaphore, why: str | None = None
     ) -> None:
-        """Any number of threads may fetch, and `cores` of them decode. `why` says why cuDF is passed over."""
+        """Any number of threads may fetch, and those that hold `cores` decode. `why` says why cuDF is passed over."""
         self._layout, self._device, self._decoder = layout, device, decoder
-        self._cores, self._encode = Semaphore(cores), Encoder(CpuDevice())
+        self._cores, self._encode = cores, Encoder(CpuDevice())
         self._slabs = functools.cache(functools.partial(cut_into_slabs, layout))
         name = f"arrow: {why}" if why else "arrow"
         self._decoders = {(output.key[0], name) for output in layout.outputs if output.sources}
@@ -79,17 +84,18 @@ class HostLoad:
         return Loaded(blocks, dict(clock.seconds), self._decoders)
 
     def blocks(
-        self, piece: Piece, outputs: range | tuple[int, ...], clock: Clock, stop: Event, block_rows: int = 0
+        self, piece: Piece, outputs: range | tuple[int, ...], clock: Clock, stop: Event, peek: bool = False
     ) -> list[Block]:
-        """The piece's blocks, holding only `outputs`, and of about `block_rows` rows if that is given."""
+        """The piece's blocks, holding only `outputs`. With `peek`, it is just a shard's first few rows."""
         slabs, rewrite = self._slabs(outputs), self._layout.rewrite
         if not slabs:
             return [Block(piece, piece.start, piece.stop - piece.start, {}, {})]
         read = [Slab(rewrite.reads, [], {}, {})] if rewrite else slabs
         block_bytes = max(LOAD_BYTES, _COLUMN_BYTES * sum(len(slab.names) for slab in read))
         row_bytes = max(self._layout.block_bytes, rewrite.read_bytes if rewrite else 0)
+        block_rows = piece.stop if peek else max(1, int(block_bytes / row_bytes))
         with clock.fetching(piece), blaming(piece.file, piece.group):
-            decoded = self._decoder.read(piece, read, block_rows or max(1, int(block_bytes / row_bytes)), stop)
+            decoded = self._decoder.read(piece, read, block_rows, stop, peek)
         with clock.holding(self._cores):
             blocks = self._packed(piece, slabs, self._transformed(decoded, piece, slabs, clock), clock)
         with clock.fetching(piece):

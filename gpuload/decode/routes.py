@@ -1,6 +1,7 @@
 """Which outputs cuDF may decode from a file, and the types that it must give, judged by the footer."""
 
 from collections import Counter
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pylibcudf as plc
 
 from gpuload.columns import schema as arrow
-from gpuload.columns.layout import Layout, Numbers, Objects, Source, shown
+from gpuload.columns.layout import Layout, Numbers, Objects, Path, Source, shown
 from gpuload.decode.blocks import Piece
 from gpuload.decode.decimals import MOST_DIGITS
 from gpuload.decode.rowgroup import View
@@ -23,6 +24,7 @@ _CODECS = {0: _Codec.NONE, 1: _Codec.SNAPPY, 2: _Codec.GZIP, 4: _Codec.BROTLI, 6
 NOT_STORED = "is a partition key, or is not in the file"
 _UNITS = {"ms": "MILLISECONDS", "us": "MICROSECONDS", "ns": "NANOSECONDS"}
 _DECIMAL_BYTES = {"INT32": 4, "INT64": 8}
+_TEXT = SimpleNamespace(physical_type="BYTE_ARRAY")  # for a column that no file holds
 _MOST_VALUES = 2**31 - 1  # in a cuDF column
 
 
@@ -50,23 +52,36 @@ def route(layout: Layout, view: View, file: File, footer: Footer) -> Route:
     spellings = Counter(map(".".join, nodes))
     metadata, codecs = footer.metadata, set()
 
-    def judge(source: Source) -> Stored | str:
-        if (name := source.path[0]) not in footer.leaves:
+    def objection(path: Path) -> str | None:
+        if (name := path[0]) not in footer.leaves:
             return NOT_STORED
         if not view.is_as_stored(name, footer):
             return f"is stored as {footer.types[name]}, and pyarrow converts it"
-        if source.path not in leaves:
+        if path not in leaves:
             return "is a Spark ML vector, which is made dense on the host"
-        i, kind = leaves[source.path]
-        codecs.update(own := footer.chunks[:, i, thrift.CODEC].tolist())
+        codecs.update(own := footer.chunks[:, leaves[path][0], thrift.CODEC].tolist())
         for codec in set(own):
             if codec not in _CODECS or not plc.io.parquet.is_supported_read_parquet(_CODECS[codec]):
                 return f"is compressed with {_CODECS[codec].name if codec in _CODECS else 'LZO or Hadoop-framed LZ4'}"
-        if spellings[".".join(source.path)] > 1:
+        if spellings[".".join(path)] > 1:
             return "has the same dotted name as another column, and cuDF selects by that"
+        return None
+
+    def judge(source: Source) -> Stored | str:
+        if rewrite:
+            return no_frame or _framed(rewrite.declared[source.path[0]], source)
+        if why := objection(source.path):
+            return why
+        i, kind = leaves[source.path]
         return _stored(
             arrow.plain(kind.value_type) if source.form == "list" else kind, metadata.schema.column(i), source
         )
+
+    no_frame = None
+    if rewrite := layout.rewrite:
+        for name in reversed(rewrite.reads):
+            if odd := _unframed(view.types[name]) or objection((name,)):
+                no_frame = f"comes from a transform of {name!r}, which {odd}"
 
     refused, stored = [], dict[Source, Stored]()
     for number, output in enumerate(layout.outputs):
@@ -78,9 +93,14 @@ def route(layout: Layout, view: View, file: File, footer: Footer) -> Route:
                 refused.append((number, objections[0]))
             else:
                 stored |= {source: held for source, held in verdicts.items() if isinstance(held, Stored)}
+    if rewrite and refused:  # the function is to run once
+        why = dict(refused)
+        refused = [(n, why.get(n, refused[0][1])) for n, output in enumerate(layout.outputs) if output.sources]
+        stored = {}
     physical = str(metadata.schema).partition("\n")[2]  # the first line is the object's address
-    lists = tuple(leaves[source.path][0] for source in stored if source.form == "list")
-    checksums = bool(stored) and not file.store.remote and has_checksums(file, footer, {s.path[0] for s in stored})
+    read = [(name,) for name in rewrite.reads] if rewrite and stored else [source.path for source in stored]
+    lists = tuple(leaves[path][0] for path in read if arrow.is_list(leaves[path][1]))
+    checksums = bool(stored) and not file.store.remote and has_checksums(file, footer, {path[0] for path in read})
     written = physical, metadata.created_by, file.store.remote, *sorted(codecs)
     return Route(written, tuple(refused), tuple(stored.items()), lists, checksums)
 
@@ -92,6 +112,19 @@ def too_large(way: Route, footer: Footer, piece: Piece) -> str | None:
     if footer.chunks[piece.group, list(way.lists), thrift.VALUES].max(initial=footer.rows[piece.group]) > _MOST_VALUES:
         return "the row group has more values than a cuDF column holds"
     return None
+
+
+def _unframed(kind: pa.DataType) -> str | None:
+    """Why a column of this type cannot go between cuDF's reader, a frame and pack, if it cannot."""
+    element, types = kind.value_type if pa.types.is_list(kind) or pa.types.is_large_list(kind) else kind, pa.types
+    plain = types.is_integer(element) or arrow.is_text(element) or element in (pa.bool_(), pa.float32(), pa.float64())
+    return None if plain else f"is {kind}, and only numbers, strings and lists of them stay on the GPU"
+
+
+def _framed(kind: pa.DataType, source: Source) -> Stored | str:
+    """How a frame holds a column that a transform is declared to give."""
+    element = kind.value_type if arrow.is_list(kind) else kind
+    return _unframed(pa.list_(element) if arrow.is_list(kind) else kind) or _stored(element, _TEXT, source)
 
 
 def _stored(kind: pa.DataType, leaf: pq.ColumnSchema, source: Source) -> Stored | str:

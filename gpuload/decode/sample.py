@@ -1,7 +1,7 @@
 """Holding the first rows that cuDF has given to what pyarrow makes of them."""
 
 from collections.abc import Sequence
-from threading import Event
+from threading import Event, Semaphore
 
 import numpy as np
 
@@ -20,8 +20,8 @@ def check_sample(
 ) -> None:
     """Raise ValueError unless these outputs of `block`, a piece's first, start with the bits that the CPU gives."""
     rows, cpu = min(block.rows, max(1, int(_SAMPLE_BYTES / layout.block_bytes))), CpuDevice()
-    load = HostLoad(layout, cpu, decoder, 1)
-    expected = load.blocks(block.piece._replace(stop=rows), tuple(numbers), Clock(cpu), stop, rows)[0]
+    load = HostLoad(layout, cpu, decoder, Semaphore())
+    expected = load.blocks(block.piece._replace(stop=rows), tuple(numbers), Clock(cpu), stop, True)[0]
     ours: list[Buffer] = []
     theirs: list[tuple[int, Buffer]] = []
     for number in numbers:

@@ -1,58 +1,79 @@
 """Calling the user's `transform`, and holding it to the rows that it was given."""
 
-from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
 from gpuload.columns.layout import Rewrite
+from gpuload.decode import frames
 from gpuload.decode.blocks import Piece
-from gpuload.errors import DataError, OptionTypeError, listed
+from gpuload.errors import DataError, OptionTypeError, call_blaming, listed, one_line
 
 
-def call(function: Callable[[pa.Table], Any], table: pa.Table, piece: Piece) -> pa.Table:
-    try:
-        result = function(table)
-    except Exception as error:
-        error.add_note(f"Raised by transform, on {piece}.")
-        raise
-    if isinstance(result, pa.RecordBatch):
+def call(rewrite: Rewrite, given: Any, where: object) -> Any:
+    """The function's result for a table or a frame, which is one of the same kind with the same rows."""
+    rows, kind = len(given), type(given)
+    result = call_blaming("transform", rewrite.function, given, lambda: where)
+    if isinstance(result, pa.RecordBatch) and kind is pa.Table:
         result = pa.Table.from_batches([result])
-    if not isinstance(result, pa.Table):
-        raise OptionTypeError(f"transform must return a pyarrow.Table; it gave {type(result).__name__} for {piece}.")
-    if len(result) != len(table):
+    if not isinstance(result, kind):
+        wanted = "pyarrow.Table" if kind is pa.Table else f"{rewrite.format}.DataFrame"
+        raise OptionTypeError(f"transform must return a {wanted}; it gave {type(result).__name__} for {where}.")
+    if len(result) != rows:
         raise DataError(
-            f"transform gave {len(result)} rows for {len(table)} of {piece}. It must keep every row, since len() and "
+            f"transform gave {len(result)} rows for {rows} of {where}. It must keep every row, since len() and "
             "resuming depend on the count. To drop rows, give Dataset filters=."
         )
-    if len(set(result.column_names)) < result.num_columns:
-        raise DataError(f"transform gave several columns of one name for {piece}: {listed(result.column_names)}.")
+    names = result.column_names if isinstance(result, pa.Table) else list(result.columns)
+    if odd := [name for name in names if not isinstance(name, str)]:
+        raise DataError(f"transform must name its columns by strings, but gave {listed(odd)} for {where}.")
+    if len(set(names)) < len(names):
+        raise DataError(f"transform gave several columns of one name for {where}: {listed(names)}.")
+    if rewrite.schema is not None and (odd := sorted(set(names) ^ set(rewrite.schema.names))):
+        rule = "give the columns of its schema" if rewrite.format == "cudf" else "always give the same columns"
+        raise DataError(f"transform must {rule}, but for {where} it differs in {listed(odd)}.")
+    if missing := [name for name in rewrite.declared if name not in names]:
+        raise DataError(f"The Transform's schema has {listed(missing)}, which it did not give for {where}.")
+    if kind is not pa.Table and frames.is_reordered(result):
+        raise DataError(
+            f"transform gave the rows of {where} in another order. It must keep their order, since a sample is "
+            "known by its place: end with .sort_index()."
+        )
     return result
 
 
 def rewritten(rewrite: Rewrite, batch: pa.RecordBatch, piece: Piece) -> pa.RecordBatch:
-    result, schema = call(rewrite.function, pa.Table.from_batches([batch]).select(rewrite.reads), piece), rewrite.schema
-    if odd := sorted(set(result.column_names) ^ set(schema.names)):
-        raise DataError(f"transform must always give the same columns, but for {piece} it differs in {listed(odd)}.")
-    columns = []
-    for field in schema:
-        column = result[field.name].combine_chunks()
-        # Only a type that was inferred from nulls or empty lists may differ: any other cast could change values.
-        if column.type != field.type and not _is_untyped(column.type):
-            raise _retyped(field, column.type, piece)
+    table = pa.Table.from_batches([batch]).select(rewrite.reads)
+    result = call(rewrite, frames.frame_of(table, rewrite.format), piece)
+    if rewrite.format == "cudf":
+        result = result.to_arrow(preserve_index=False)
+    names = rewrite.schema.names if rewrite.schema is not None else frames.names_of(result)
+    return pa.RecordBatch.from_arrays([_typed(rewrite, result[name], name, piece) for name in names], names)
+
+
+def _typed(rewrite: Rewrite, values: Any, name: str, piece: Piece) -> pa.Array:
+    declared = rewrite.declared.get(name)
+    try:
+        column = frames.array_of(values, declared)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        fix = f"Its type is to be {str(declared)!r}" if declared else "Give the Transform a schema= with its type"
+        raise DataError(
+            f"transform gave values in column {name!r} for {piece} that do not convert. {fix}. pyarrow said: "
+            f"{one_line(error)!r}"
+        ) from error
+    if rewrite.schema is None or column.type == (kind := rewrite.schema.field(name).type):
+        return column
+    # Only a type that was inferred from nulls or empty lists may differ: any other cast could change values.
+    if _is_untyped(column.type) or frames.is_respelt(column.type, kind):
         try:
-            columns.append(column if column.type == field.type else column.cast(field.type))
-        except pa.ArrowException as error:
-            raise _retyped(field, column.type, piece) from error
-    return pa.RecordBatch.from_arrays(columns, schema.names)
+            return column.cast(kind)
+        except pa.ArrowException:
+            pass
+    raise DataError(
+        f"transform gave column {name!r} as {str(kind)!r} for the first rows, but as {str(column.type)!r} for "
+        f"{piece}. Name its type: Transform(fn, schema={{{name!r}: ...}})."
+    )
 
 
 def _is_untyped(kind: pa.DataType) -> bool:
     return bool(pa.types.is_null(kind) or (pa.types.is_list(kind) and _is_untyped(kind.value_type)))
-
-
-def _retyped(field: pa.Field, found: pa.DataType, piece: Piece) -> DataError:
-    return DataError(
-        f"transform gave column {field.name!r} as {str(field.type)!r} for the first rows, but as {str(found)!r} for "
-        f"{piece}. Give its arrays an explicit type."
-    )

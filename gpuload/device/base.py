@@ -70,5 +70,8 @@ class Device(Protocol):
     def export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> tuple[list[torch.Tensor], Any]:
         """Tensors that lie end to end in `buffer`, which is then the user's; and a token for `fence`."""
 
+    def adopt(self, value: Any) -> tuple[Any, list[Any]]:
+        """What `collate` has made, with its tensors on this device; and tokens for `fence`."""
+
     def fence(self, tokens: list[Any]) -> Fence | None:
         """What the training thread must call before it uses those tensors."""

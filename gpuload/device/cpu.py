@@ -68,5 +68,8 @@ class CpuDevice:
         tensors = [from_dlpack(array.__dlpack__()) for array in arrays]
         return [tensor.view(torch.bfloat16) for tensor in tensors] if dtype == "bfloat16" else tensors, None
 
+    def adopt(self, value: Any) -> tuple[Any, list[Any]]:
+        return value, []
+
     def fence(self, tokens: list[Any]) -> Fence | None:
         return None

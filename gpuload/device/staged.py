@@ -30,5 +30,8 @@ class StagedDevice(PinnedHost):
     def export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> tuple[list[torch.Tensor], Any]:
         return self._gpu.export(self._gpu.upload(buffer), dtype, shapes)
 
+    def adopt(self, value: Any) -> tuple[Any, list[Any]]:
+        return self._gpu.adopt(value)
+
     def fence(self, tokens: list[Any]) -> Fence | None:
         return self._gpu.fence(tokens)

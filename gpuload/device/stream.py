@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
+from gpuload.device import nests
 from gpuload.device.base import Buffer, Fence, Shape
 from gpuload.device.cpu import CpuDevice
 
@@ -82,6 +83,19 @@ class Stream:
         # A bare capsule, since the DLPack protocol would order the streams once for every tensor.
         tensors = [from_dlpack(to_dlpack(batch)) for own, run in slices for batch in own.view(run).unbind()]
         return tensors, buffer.owner
+
+    def adopt(self, value: Any) -> tuple[Any, list[Any]]:
+        value = nests.moved(value, self._moved, torch.device(self.name))
+        return value, [own for own in nests.tensors_in(value) if own.is_cuda and own.layout == torch.strided]
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cuda:
+            return tensor
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.requires_grad:
+            return tensor.to(self.name)
+        # By way of pinned memory, or the copy would wait for all that is queued on the stream.
+        staging = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.name).copy_(staging, non_blocking=True)
 
     def fence(self, tokens: list[Any]) -> Fence | None:
         written = self.stream.record_event()

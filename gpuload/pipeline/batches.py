@@ -1,6 +1,7 @@
 """A chunk as batches: gathered, handed to torch and put in dicts."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,23 +16,36 @@ from gpuload.columns.batches import (
     RaggedBatch,
     ValueList,
 )
-from gpuload.columns.layout import Dense, Feature, Layout, Lists, Objects, Output, Path
+from gpuload.columns.layout import (
+    Dense,
+    Feature,
+    Layout,
+    Lists,
+    Objects,
+    Output,
+    Packing,
+    Path,
+    SampleNumbers,
+    Sequences,
+)
 from gpuload.device.base import Buffer, Device, Fence, Shape
 from gpuload.pipeline.gather import Gather
 from gpuload.pipeline.resident import Resident
+from gpuload.pipeline.stretches import PackedGather, WindowGather
 from gpuload.plan.schedule import Chunk
 
 Batch = dict[str, Any]
 
 
 class Gathered(NamedTuple):
-    batches: list[Batch]
+    batches: list[Any]  # or what `collate` has made of them
     sizes: list[int]
     fence: Fence | None
 
 
 def make_batches(chunk: Chunk, resident: Resident, layout: Layout, device: Device) -> Gathered:
-    gather, sizes, tokens = Gather(chunk, resident, device), chunk.sizes, []
+    kind = Gather if not layout.forms else PackedGather if isinstance(layout.forms[0], Packing) else WindowGather
+    gather, sizes, tokens = kind(chunk, resident, device), chunk.sizes, []
     dense, lists = gather.dense(layout), gather.lists(layout)
 
     def export(buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> list[Any]:
@@ -39,7 +53,7 @@ def make_batches(chunk: Chunk, resident: Resident, layout: Layout, device: Devic
         tokens.append(token)
         return tensors
 
-    def jagged(key: Path) -> list[JaggedBatch]:
+    def jagged(key: Path, sizes: list[int]) -> list[JaggedBatch]:
         members = {n: own for n, own in enumerate(layout.outputs) if isinstance(own, Feature) and own.key == key}
         features, weights = ({n: own for n, own in members.items() if own.is_weight == w} for w in (False, True))
         flat, lengths, offsets, counts = gather.jagged(features)
@@ -62,26 +76,31 @@ def make_batches(chunk: Chunk, resident: Resident, layout: Layout, device: Devic
         ]
 
     def by_batch(number: int, output: Output) -> list[Any]:
+        steps = output.steps
+        rows = [size * math.prod(steps) for size in sizes] if steps else sizes
         if isinstance(output, Feature):
-            return jagged(output.key)
+            return jagged(output.key, rows)
         if isinstance(output, Dense):
-            part, shapes = dense[number], [(size, *output.shape) for size in sizes]
+            part, shapes = dense[number], [(size, *steps, *output.shape) for size in sizes]
             values = export(part.values, output.dtype, shapes)
             return list(map(MaskedBatch, values, export(part.mask, "bool", shapes))) if part.mask else values
         if isinstance(output, Lists):
             flat, counts, extents = lists[number]
             counts = device.upload(counts)
             if not output.padding:
-                offsets = export(counts, "int64", [(size + 1,) for size in sizes])
+                offsets = export(counts, "int64", [(count + 1,) for count in rows])
                 return list(map(RaggedBatch, export(flat, output.dtype, list(zip(extents))), offsets))
-            values = export(flat, output.dtype, list(zip(sizes, extents, strict=True)))
-            lengths = export(counts, "int64", list(zip(sizes)))
+            values = export(flat, output.dtype, [(size, *steps, n) for size, n in zip(sizes, extents, strict=True)])
+            lengths = export(counts, "int64", [(size, *steps) for size in sizes])
             return list(map(LeftPaddedBatch if output.padding.left else PaddedBatch, values, lengths))
         if isinstance(output, Objects):
-            objects, kind = gather.objects(number, output), BytesList if output.kind == "bytes" else ValueList
-            edges = itertools.accumulate(sizes, initial=0)
-            return [kind(objects[start:stop].tolist()) for start, stop in itertools.pairwise(edges)]
-        return export(gather.numbers(), "int64", list(zip(sizes)))
+            return _listed(gather.objects(number, output), output, sizes)
+        if isinstance(output, Sequences):
+            assert isinstance(gather, PackedGather)
+            return export(gather.sequences(output), output.dtype, [(size, layout.forms[0].length) for size in sizes])
+        if isinstance(output, SampleNumbers):
+            return export(gather.seeds(number) if output.seeded else gather.numbers(number), "int64", list(zip(sizes)))
+        return export(gather.sources(), "int64", list(zip(sizes)))
 
     batches: list[Batch] = [{} for _ in sizes]
     for number, output in enumerate(layout.outputs):
@@ -93,3 +112,11 @@ def make_batches(chunk: Chunk, resident: Resident, layout: Layout, device: Devic
                 batch = batch.setdefault(struct, {})
             batch[name] = value
     return Gathered(batches, sizes, device.fence(tokens))
+
+
+def _listed(objects: Any, output: Objects, sizes: list[int]) -> list[Any]:
+    kind = BytesList if output.kind == "bytes" else ValueList
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    if output.steps:
+        return [ValueList(map(kind, objects.reshape(-1, *output.steps)[start:stop].tolist())) for start, stop in edges]
+    return [kind(objects[start:stop].tolist()) for start, stop in edges]

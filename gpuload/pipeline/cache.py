@@ -83,7 +83,7 @@ class CachedLoad:
                 blocks = self._cache.get(piece, device.host)
             if blocks is not None:
                 found[piece] = [uploaded(block, device, clock) for block in blocks] if self._moves else blocks
-        for file in {piece.file for piece in found}:
+        for file in {file for piece in found for file in piece.files()}:
             with clock("fetch" if file.store.remote else "cache"):
                 file.check_unchanged()  # or old rows would mix with new ones
         cached, misses = len(found), [piece for piece in pieces if piece not in found]
@@ -93,7 +93,6 @@ class CachedLoad:
             with clock("cache"):
                 if self._cache.has_room(size_of(blocks)):
                     self._cache.put(piece, downloaded(blocks, device) if self._moves else blocks)
-        for stage, spent in loaded.seconds.items():
-            clock.seconds[stage] += spent
+        clock.include(loaded.seconds)
         cautions = (*loaded.cautions, *self._cache.cautions)
         return Loaded([found[piece] for piece in pieces], clock.seconds, loaded.decoders, cautions, cached)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuload.columns.layout import Layout, Objects
+from gpuload.columns.layout import Layout, Objects, SampleNumbers
 from gpuload.decode.blocks import Block, Part
 from gpuload.device.base import Device
 from gpuload.pipeline.gather import Gather
@@ -41,10 +41,12 @@ def split_off(chunk: Chunk, leaving: Sequence[Window]) -> tuple[Chunk, Chunk]:
 
 def make_block(chunk: Chunk, resident: Resident, layout: Layout, device: Device) -> Block:
     gather = Gather(chunk, resident, device)
-    block = Block(resident.blocks[0].piece, 0, chunk.real, gather.dense(layout), {}, gather.numbers())
+    block = Block(resident.blocks[0].piece, 0, chunk.real, gather.dense(layout), {})
     for number, (values, offsets, _) in gather.lists(layout, final=False).items():
         block.parts[number] = Part(values, None, offsets)
     for number, output in enumerate(layout.outputs):
         if isinstance(output, Objects):
             block.objects[number] = gather.objects(number, output)
+        elif isinstance(output, SampleNumbers):  # since its rows are scattered
+            block.parts[number] = Part(gather.numbers(number, output.seeded))
     return block

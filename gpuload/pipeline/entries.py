@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from gpuload.columns.layout import Dense, Layout, Lists, Numbers, Output
+from gpuload.columns.layout import Dense, Lists, Numbers, Output
 from gpuload.decode.blocks import Block, Part, Piece
-from gpuload.decode.rowgroup import View
+from gpuload.decode.choose import Reading
 from gpuload.device.base import Buffer, Device
 from gpuload.storage.files import File
 from gpuload_kernels.cpu import checksum
@@ -28,14 +28,13 @@ class DamagedError(Exception):
     pass
 
 
-def recipe_of(layout: Layout, view: View) -> str:
+def recipe_of(reading: Reading) -> str:
     """A digest of all that decides what is in a block, apart from its rows."""
-    rewrite = layout.rewrite
+    (layout, view, form), rewrite = reading, reading.layout.rewrite
     reads = rewrite.reads if rewrite else [source.path[0] for output in layout.outputs for source in output.sources]
-    transform = rewrite and [rewrite.version, list(map(str, rewrite.schema.types))]
-    return _digest(
-        [list(map(_described, layout.outputs)), [(name, str(view.types[name])) for name in reads], transform]
-    )
+    transform = rewrite and [rewrite.version, [str(field.type) for field in rewrite.schema or ()]]
+    recipe = [list(map(_described, layout.outputs)), [(name, str(view.types[name])) for name in reads], transform]
+    return _digest([*recipe, form] if form else recipe)
 
 
 def file_key(recipe: str, file: File) -> str:
@@ -43,7 +42,11 @@ def file_key(recipe: str, file: File) -> str:
 
 
 def name_of(recipe: str, piece: Piece) -> str:
-    return f"{file_key(recipe, piece.file)}-{piece.group}-{piece.start}-{piece.stop}-{piece.digest:x}.blocks"
+    rows = f"{piece.digest:x}"
+    if cut := piece.cut:
+        shards = [(file_key(recipe, own.file), own.group, own.digest) for own in cut.shards]
+        rows = _digest([shards, piece.samples, *cut[1:]])
+    return f"{file_key(recipe, piece.file)}-{piece.group}-{piece.start}-{piece.stop}-{rows}.blocks"
 
 
 def _described(output: Output) -> Any:

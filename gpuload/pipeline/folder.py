@@ -48,12 +48,13 @@ def stored_in(folder: str) -> list[Stored]:
 
 
 class FolderCache:
-    def __init__(self, folder: str, recipe: str, files: Sequence[File]) -> None:
+    def __init__(self, folder: str, recipes: Sequence[str], files: Sequence[Sequence[File]]) -> None:
+        """`recipes` and `files` are by source."""
         self.place, self.pid = folder, os.getpid()
         self.nbytes = 0  # the whole folder's, as far as is known
         self.limit = 0.0
         self.cautions: set[str] = set()
-        self._recipe, self._files, self._since = recipe, files, time.time()
+        self._recipes, self._files, self._since = recipes, files, time.time()
         self._unseen = 0  # written here since the last look
         self._rests_until = 0.0
         self._lock = Lock()
@@ -70,7 +71,7 @@ class FolderCache:
         pass
 
     def get(self, piece: Piece, host: Device) -> list[Block] | None:
-        if not piece.file.version:
+        if not all(file.version for file in piece.files()):
             self.cautions.add("The store gives no ETag or time by which to tell a changed file, so nothing is cached.")
             return None
         path = self._path(piece)
@@ -91,7 +92,7 @@ class FolderCache:
             return self._make_room(nbytes)
 
     def put(self, piece: Piece, blocks: list[Block]) -> None:
-        if not piece.file.version:
+        if not all(file.version for file in piece.files()):
             return
         path = self._path(piece)
         draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
@@ -115,12 +116,13 @@ class FolderCache:
             _remove(draft)
 
     def _path(self, piece: Piece) -> Path:
-        name = entries.name_of(self._recipe, piece)
+        name = entries.name_of(self._recipes[piece.source], piece)
         return Path(self.place, f"gpuload-blocks-v{entries.VERSION}", name[:2], name)
 
     @functools.cached_property
     def _own_keys(self) -> set[str]:
-        return {entries.file_key(self._recipe, file) for file in self._files}
+        sources = zip(self._recipes, self._files, strict=True)
+        return {entries.file_key(recipe, file) for recipe, files in sources for file in files}
 
     def _make_room(self, nbytes: int) -> bool:
         if nbytes > self.limit or time.monotonic() < self._rests_until:

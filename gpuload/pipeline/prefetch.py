@@ -7,11 +7,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpuload.device.base import Fence
 from gpuload.errors import UsageError
-from gpuload.pipeline.batches import Batch
+from gpuload.pipeline.collate import Collate, Collator
 from gpuload.pipeline.producer import Job, Producer
 
 T = TypeVar("T")
@@ -22,18 +22,19 @@ _STOP_SECONDS = 10  # loads stop within a block; this only bounds a read that th
 class Pipeline:
     """One rank's endless run of batches from some place on. It stops when closed, dropped or at exit."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, collate: Collate | None) -> None:
         self.pid = os.getpid()
         self._tally = job.tally
-        self._producer = Producer(job)
-        self._batches: deque[tuple[Batch, int]] = deque()
+        self._producer = Collator(job, collate) if collate else Producer(job)
+        self._last_stage = "collate" if collate else "gather"
+        self._batches: deque[tuple[Any, int]] = deque()
         self._fence: Fence | None = None
         self._started = False
         thread = threading.Thread(target=self._producer.run, name="gpuload-producer", daemon=True)
         thread.start()
         self.close = weakref.finalize(self, _stop, self._producer, thread, self.pid)
 
-    def take(self) -> Batch:
+    def take(self) -> Any:
         if not self._batches:
             self._wait()
         if self._fence:
@@ -46,16 +47,16 @@ class Pipeline:
         tally, ready = self._tally, self._producer.ready
         future, for_load = _timed(ready.get, ready.empty())
         try:
-            (batches, sizes, self._fence), for_gather = _timed(future.result, not future.done())
+            (batches, sizes, self._fence), for_last = _timed(future.result, not future.done())
         except CancelledError:
             raise UsageError("The loader was closed or restored while this iterator waited for a batch.") from None
         self._batches = deque(zip(batches, sizes, strict=True))
         self._producer.taken()
         tally.waited_for_load += for_load
-        tally.waited_for_gather += for_gather
+        tally.waited_for[self._last_stage] += for_last
         if not self._started:
             self._started = True
-            tally.startup += for_load + for_gather
+            tally.startup += for_load + for_last
 
 
 def _timed(call: Callable[[], T], waits: bool) -> tuple[T, float]:
@@ -63,7 +64,7 @@ def _timed(call: Callable[[], T], waits: bool) -> tuple[T, float]:
     return call(), (time.perf_counter() - start) * waits
 
 
-def _stop(producer: Producer, thread: threading.Thread, pid: int) -> None:
+def _stop(producer: Producer | Collator, thread: threading.Thread, pid: int) -> None:
     if os.getpid() == pid:  # a forked child has none of the threads
         producer.stop()
         # The garbage collector may run this on one of the threads that it would wait for.

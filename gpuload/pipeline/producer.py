@@ -30,7 +30,8 @@ class Job:
     """Everything that a pipeline needs. Nothing here refers to the loader, so dropping that stops it."""
 
     chunks: Iterator[Chunk]
-    piece_of: Callable[[Span], Piece]
+    piece_of: Callable[[int, Span], Piece]  # given the source
+    size_of: Callable[[Piece], float]
     layout: Layout
     device: Device
     load: Load
@@ -41,6 +42,7 @@ class Job:
     gather_threads: int
     depth: int  # chunks gathered ahead of the one being delivered
     budget: float  # bytes of blocks
+    carries: bool  # whether a window's last rows may be copied out, so as to drop it early
     tally: Tally
 
 
@@ -55,13 +57,13 @@ class Producer:
         self._gatherers = Threads("gpuload-gather", job.gather_threads, job.device.attach, self._stop)
         self._planned: deque[Chunk] = deque()
         self._planned_bytes = 0.0
-        self._current: dict[int, Window] = {}  # by lane, at the far end of the plan
+        self._current: dict[tuple[int, int], Window] = {}  # by source and lane, at the far end of the plan
         self._current_epoch = -1
         self._resident: Resident | None = None
         self._gathering: dict[Future[Any], Chunk] = {}
         self._carry: Future[Block] | None = None  # for the first planned chunk
         self._undelivered = 0
-        self._store = Store(job.piece_of, job.layout.block_bytes, job.budget, job.load_bytes)
+        self._store = Store(job.piece_of, job.size_of, job.budget, job.load_bytes)
 
     def taken(self) -> None:
         """The training thread has taken a chunk from `ready`."""
@@ -118,8 +120,8 @@ class Producer:
         self._planned_bytes += sum(chunk.sizes) * self._job.layout.block_bytes
         self._store.hold(chunk.windows)
         # A lane keeps its window until it moves on, even through chunks that take nothing from it.
-        current = {} if chunk.epoch != self._current_epoch else self._current
-        current = current | {window.lane: window for window in chunk.windows}
+        current = self._current if chunk.epoch == self._current_epoch or chunk.blend else {}
+        current = current | {(window.source, window.lane): window for window in chunk.windows}
         self._store.hold(current.values())
         self._store.release(self._current.values())
         self._current, self._current_epoch = current, chunk.epoch
@@ -142,7 +144,7 @@ class Producer:
 
     def _start_carry(self) -> bool:
         """While the next chunk waits for a load, let go of the windows that only it still needs."""
-        if not self._planned or self._gathering or len(self._planned[0].windows) < 2:
+        if not (self._job.carries and self._planned) or self._gathering or len(self._planned[0].windows) < 2:
             return False
         chunk, store = self._planned[0], self._store
         ready = [window for window in chunk.windows if store.is_ready(window)]
@@ -196,5 +198,5 @@ def _gather(job: Job, make: Callable[..., T], chunk: Chunk, resident: Resident) 
     start = time.perf_counter()
     with job.device.stage("gather"):
         gathered = make(chunk, resident, job.layout, job.device)
-    job.tally.gathered(time.perf_counter() - start)
+    job.tally.worked("gather", time.perf_counter() - start)
     return gathered

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gpuload.columns.layout import Dense, Feature, Layout, Lists
+from gpuload.columns.casts import storage
+from gpuload.columns.layout import Dense, Feature, Layout, Lists, SampleNumbers, Sequences
 from gpuload.decode.blocks import Block
 from gpuload.device.base import Buffer, Device
+from gpuload.pipeline.line import Line
 from gpuload.plan.order import Ints, Window, edges_of
 from gpuload_kernels import tables as t
 from gpuload_kernels.order import bijection
@@ -19,16 +21,23 @@ class Resident:
 
     def __init__(self, windows: Sequence[Window], blocks: Sequence[list[list[Block]]], layout: Layout) -> None:
         self.windows = windows
-        self.blocks: list[Block] = []  # by segment
-        rows, sizes = [], []
+        segments, rows, sizes, salts, stretches = list[Block](), [], [], [], []
         for window, pieces in zip(windows, blocks, strict=True):
             for span, own in zip(window.spans, pieces, strict=True):
-                for block in own:
+                if layout.forms:
+                    stretches.append((layout.forms[window.source], own))
+                for block in own[:1] if layout.forms else own:
                     start, stop = max(span.start, block.start), min(span.stop, block.start + block.rows)
                     if start < stop:
-                        self.blocks.append(block)
+                        segments.append(block)
+                        salts.append(window.salt)
                         rows.append(start - block.start)
                         sizes.append(stop - start)
+        self.line = Line(stretches) if stretches else None
+        self.token_bytes = sum(
+            {storage(o.dtype).itemsize for o in layout.outputs if isinstance(o, Sequences) and o.of == "tokens"}
+        )
+        self.blocks = self.line.blocks if self.line else segments  # those that hold rows
         edges = edges_of(np.array(sizes))
         starts = edges_of(np.array([window.size for window in windows]))
         assert edges[-1] == starts[-1], "the blocks do not cover their windows"
@@ -39,20 +48,30 @@ class Resident:
             [buffer.address for number in dense for buffer in block.parts[number][:2] if buffer]
             for block in self.blocks
         ]
-        self._host = {
+        self.planes = np.array(planes, np.int64).T  # the values and masks of the dense outputs, in order
+        self._host: dict[str | int, Ints] = {
             "windows": np.array([(*bijection(w.size, w.key), start) for w, start in zip(windows, starts)]),  # noqa: B905
             "segments": np.stack([edges, [*rows, 0]], axis=1),
             "guide": edges.searchsorted(np.arange(0, edges[-1], 1 << self._shift), "right") - 1,
-            "firsts": np.array([block.first for block in self.blocks]),
-            "planes": np.array(planes, np.int64).T,  # the values and masks of the dense outputs, in order
+            "planes": self.planes,
         }
-        self._tables: dict[tuple[str, bool], Buffer] = {}
+        if self.line:
+            self._host["ends"] = self.line.ends
+        for number, output in enumerate(layout.outputs):
+            if isinstance(output, SampleNumbers):  # the `number` kernel's table
+                self._host[number] = np.array(
+                    [
+                        -own.parts[number].values.address if number in own.parts else own.first + salt * output.seeded
+                        for own, salt in zip(segments, salts, strict=True)
+                    ]
+                )
+        self._tables: dict[tuple[str | int, bool], Buffer] = {}
         self._jagged: dict[tuple[int, ...], tuple[Ints, Ints]] = {}
         self.lists = {
             number: self._list_tables(number) for number, out in enumerate(layout.outputs) if isinstance(out, Lists)
         }
 
-    def address(self, name: str, device: Device) -> int:
+    def address(self, name: str | int, device: Device) -> int:
         key = (name, device.on_host)
         if key not in self._tables:  # two threads may both upload it, and both then use the one that is kept
             self._tables.setdefault(key, device.upload(Buffer.of(self._host[name])))

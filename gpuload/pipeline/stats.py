@@ -19,6 +19,7 @@ ADVICE = {
     "cache": "Use a faster disk, or cache='device', which copies nothing.",
     "transfer": "Use more Dask workers or narrower dtypes, or decode on threads.",
     "gather": "Use larger batches, Stack columns into fewer outputs, or leave out string columns.",
+    "collate": "Use more workers. If it holds the GIL, threads cannot help: do that work in a transform, with client=.",
 }
 
 
@@ -39,6 +40,7 @@ class Stats:
         cache_bytes: what the cache holds now.
         device: where batches are delivered; None before the first pass.
         decoders: for each key of a batch, the decoders that have read it, with the reason for any fallback.
+        dropped: the tokens of a Packed, or the rows of a Windows, that are in no sample of any epoch.
     """
 
     batches: int
@@ -53,6 +55,7 @@ class Stats:
     cache_bytes: int
     device: str | None
     decoders: dict[str, list[str]]
+    dropped: int
 
     @property
     def bottleneck(self) -> str | None:
@@ -78,6 +81,8 @@ class Stats:
             lines.append(
                 f"The cache holds {shown_size(self.cache_bytes)}, and gave {self.cache_hits:,} of {loads:,} shards."
             )
+        if self.dropped:
+            lines.append(f"{self.dropped:,} tokens or rows of the data are in no sample.")
         if self.device != "cpu":
             for decoder in dict.fromkeys(decoder for used in self.decoders.values() for decoder in used):
                 name, _, why = decoder.partition(": ")
@@ -89,11 +94,12 @@ class Stats:
 
 
 class Tally:
-    """The running totals. Plain attributes belong to the training thread; workers call `loaded` and `gathered`."""
+    """The running totals. Plain attributes belong to the training thread; workers call `loaded` and `worked`."""
 
     def __init__(self) -> None:
         self.batches = self.samples = 0
-        self.startup = self.waited_for_load = self.waited_for_gather = 0.0
+        self.startup = self.waited_for_load = 0.0
+        self.waited_for = {"gather": 0.0, "collate": 0.0}
         self.device: str | None = None
         self._elapsed = self._latest = 0.0
         self._busy: dict[str, float] = {}
@@ -121,29 +127,29 @@ class Tally:
             self._decoders |= loaded.decoders
             self.cautions += loaded.cautions
 
-    def gathered(self, seconds: float) -> None:
+    def worked(self, stage: str, seconds: float) -> None:
         with self._lock:
-            self._busy["gather"] = self._busy.get("gather", 0) + seconds
+            self._busy[stage] = self._busy.get(stage, 0) + seconds
 
-    def stats(self, cache_bytes: int) -> Stats:
+    def stats(self, cache_bytes: int, dropped: int) -> Stats:
         decoders: dict[str, list[str]] = {}
         with self._lock:
             busy, shards, cache_hits = dict(self._busy), self._shards, self._cache_hits
             for key, decoder in sorted(self._decoders):
                 decoders.setdefault(key, []).append(decoder)
         # A load's stages run back to back on one thread, so they share the blame as they share the time.
-        loading = {stage: spent for stage, spent in busy.items() if stage != "gather"} or {"decode": 1.0}
+        loading = {stage: spent for stage, spent in busy.items() if stage not in self.waited_for} or {"decode": 1.0}
         # Many fetches run beside a few decodes, so a piece that has to queue shows that decoding is what is behind.
         if queued := loading.pop(QUEUED, 0):
             loading["decode"] = loading.get("decode", 0) + queued
         busy.pop(QUEUED, None)
         blame = {stage: self.waited_for_load * spent / sum(loading.values()) for stage, spent in loading.items()}
-        blame["gather"] = self.waited_for_gather
+        blame |= self.waited_for
         return Stats(
             batches=self.batches,
             samples=self.samples,
             elapsed=self._elapsed,
-            waited=self.waited_for_load + self.waited_for_gather,
+            waited=self.waited_for_load + sum(self.waited_for.values()),
             startup=self.startup,
             waited_for={stage: seconds for stage, seconds in blame.items() if seconds},
             busy=busy,
@@ -152,4 +158,5 @@ class Tally:
             cache_bytes=cache_bytes,
             device=self.device,
             decoders=decoders,
+            dropped=dropped,
         )

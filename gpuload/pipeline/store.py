@@ -26,13 +26,12 @@ class Store:
 
     def __init__(
         self,
-        piece_of: Callable[[Span], Piece],
-        sample_bytes: float,
+        piece_of: Callable[[int, Span], Piece],
+        size_of: Callable[[Piece], float],
         budget: float,
         load_bytes: float,
     ) -> None:
-        self._piece_of = piece_of
-        self._sample_bytes, self._budget, self._load_bytes = sample_bytes, budget, load_bytes
+        self._piece_of, self._size_of, self._budget, self._load_bytes = piece_of, size_of, budget, load_bytes
         self._slots: dict[Piece, _Slot] = {}
         self._windows: dict[Window, list[_Slot]] = {}
         self._holds = Counter[Window]()
@@ -55,7 +54,7 @@ class Store:
             self._holds[window] += 1
             if window not in self._windows:
                 # In stored order, so that a file's footer is parsed once for all its shards in the window.
-                slots = {span: self._hold(self._piece_of(span)) for span in sorted(window.spans)}
+                slots = {span: self._hold(self._piece_of(window.source, span)) for span in sorted(window.spans)}
                 self._windows[window] = [slots[span] for span in window.spans]
 
     def release(self, windows: Iterable[Window]) -> None:
@@ -116,7 +115,7 @@ class Store:
 
     def _hold(self, piece: Piece) -> _Slot:
         if piece not in self._slots:
-            self._slots[piece] = _Slot(piece, (piece.stop - piece.start) * self._sample_bytes)
+            self._slots[piece] = _Slot(piece, self._size_of(piece))
             self._waiting.append(self._slots[piece])
             self._held += self._slots[piece].nbytes
         self._slots[piece].windows += 1
@@ -125,7 +124,7 @@ class Store:
     def _start(self, submit: Submit, slots: list[_Slot]) -> None:
         pieces = [self._waiting.popleft().piece for _ in slots]
         # The pieces of a large row group take turns with one reader; side by side each would read from the top.
-        before = self._unfinished.get((pieces[0].file, pieces[0].group, pieces[0].start))
+        before = self._unfinished.get((pieces[0].source, pieces[0].file, pieces[0].group, pieces[0].start))
         load = submit(pieces, before)
         self._loading[load], self._unfinished[_end(pieces[-1])] = slots, load
         for slot in slots:
@@ -134,4 +133,4 @@ class Store:
 
 
 def _end(piece: Piece) -> tuple[object, ...]:
-    return piece.file, piece.group, piece.stop
+    return piece.source, piece.file, piece.group, piece.stop

@@ -5,7 +5,7 @@ Saved states depend on every detail here. docs/order.md states the rules, and go
 
 import hashlib
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -43,6 +43,8 @@ class Window:
     size: int
     key: int | None  # of its permutation
     spans: list[Span]
+    salt: int = 0  # for `Seed()`; below 2**62, so that a sample's number can be added
+    source: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,14 @@ class Lane:
 class EpochOrder:
     """One epoch's lanes, each worked out when it is first asked for."""
 
-    def __init__(self, counts: Ints, order: Order, epoch: int) -> None:
-        self.order, self._counts, self._epoch = order, counts, epoch
+    def __init__(self, counts: Ints, order: Order, epoch: int, source: int = 0, shift: int = 0) -> None:
+        """In a mixture, lane l of this epoch of `source` is read by the mixture's lane l + `shift`."""
+        self.order, self._counts, self._epoch, self._source, self._shift = order, counts, epoch, source, shift
+        self._salt = key_of("seed", order.seed, epoch) >> 2
         self._shards = np.flatnonzero(counts)  # empty shards have no say in the order
         if order.shuffle:
             words = ("shards", order.seed) if order.shuffle == "local" else ("shards", order.seed, epoch)
-            self._shards = self._shards[_permutation(len(self._shards), _key(*words))]
+            self._shards = self._shards[_permutation(len(self._shards), key_of(*words))]
         self._edges = edges_of(counts[self._shards])
         self._lanes: dict[int, Lane] = {}
 
@@ -75,18 +79,33 @@ class EpochOrder:
     def window(self, lane: int, number: int) -> Window:
         found = self.lane(lane)
         spans = found.spans[found.cuts[number] : found.cuts[number + 1]].tolist()
-        key = _key("window", self.order.seed, self._epoch, lane, number) if self.order.shuffle else None
-        return Window(lane, found.edges[number + 1] - found.edges[number], key, [Span(*s) for s in spans])
+        key = key_of("window", self.order.seed, self._epoch, lane, number) if self.order.shuffle else None
+        size, reader = found.edges[number + 1] - found.edges[number], (lane + self._shift) % self.order.lanes
+        return Window(reader, size, key, [Span(*s) for s in spans], self._salt, self._source)
 
     def _shards_of(self, lane: int) -> tuple[Ints, Ints, Ints]:
         """The lane's shards in order, and the start and stop of its part of each."""
-        size, longer = divmod(int(self._edges[-1]), self.order.lanes)
-        start, stop = (i * size + min(i, longer) for i in (lane, lane + 1))
+        lanes, shift = self.order.lanes, self._shift * (self.order.shuffle == "local")  # shards stay with their reader
+        size, longer = divmod(int(self._edges[-1]), lanes)
+
+        def before(lane: int) -> int:
+            """The samples in the lanes before this one, counting round and round."""
+            return lane * size + lane // lanes * longer + min(lane % lanes, longer)
+
+        start = before((lane + shift) % lanes - shift) - before(-shift)
+        stop = start + size + (lane < longer)
         places = np.arange(self._edges.searchsorted(start, "right") - 1, self._edges.searchsorted(stop))
         if self.order.shuffle == "local":
-            places = places[_permutation(len(places), _key("lane", self.order.seed, self._epoch, lane))]
+            places = places[_permutation(len(places), key_of("lane", self.order.seed, self._epoch, lane))]
         firsts, ends = self._edges[places], self._edges[places + 1]
         return self._shards[places], np.maximum(firsts, start) - firsts, np.minimum(ends, stop) - firsts
+
+
+def readied(order: Order, counts: Ints, load_samples: int) -> Order:
+    """Without a shuffle, windows do not show in the order, and small ones are ready sooner."""
+    if order.shuffle:
+        return order
+    return replace(order, window=min(order.window, max(int(counts.max(initial=1)), load_samples)))
 
 
 def edges_of(sizes: Ints) -> Ints:
@@ -102,7 +121,7 @@ def expand(repeats: Ints) -> tuple[Ints, Ints]:
     return owners, np.arange(len(owners)) - edges_of(repeats)[owners]
 
 
-def _key(*words: str | int) -> int:
+def key_of(*words: str | int) -> int:
     return int.from_bytes(hashlib.blake2b(" ".join(map(str, words)).encode(), digest_size=8).digest(), "little")
 
 

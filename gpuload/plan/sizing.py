@@ -20,6 +20,7 @@ class Extent(NamedTuple):
     shards: int  # that are not empty
     largest_shard: int
     decoded_bytes: int
+    sources: int = 1  # each of which has windows of its own
 
     def samples_in(self, nbytes: int) -> int:
         return min(max(1, nbytes * self.samples // max(1, self.decoded_bytes)), ENDLESS)
@@ -65,12 +66,21 @@ class OrderOptions:
                     f"Pass {name}={found!r}, or leave it out."
                 )
 
+    def check_unchanged(self, extent: Extent, saved: Order) -> None:
+        """A mixture's sources are in mid-epoch at every step, so there is none from which new sizes could apply."""
+        later = self.restored(extent, saved, 0).later
+        for name, given, found in (("lanes", later.lanes, saved.lanes), ("shuffle_window", later.window, saved.window)):
+            if given != found:
+                raise StateError(
+                    f"The state was saved with {name}={found}, and a Mix cannot change that to {given} without "
+                    f"repeating some samples and losing others. Pass {name}={found}, or leave it out."
+                )
+
     def _sizes(self, extent: Extent, world_size: int) -> tuple[int, int]:
         if self.window is None:
             window = -(-_AUTO_SHARDS * extent.samples // extent.shards)
             window = min(max(window, extent.samples_in(_AUTO_LEAST)), extent.samples_in(_AUTO_MOST))
-            if self.lanes:
-                window = max(window // self.lanes, min(extent.largest_shard, window))
+            window = max(window // ((self.lanes or 1) * extent.sources), min(extent.largest_shard, window))
         else:
             window = extent.window_samples(self.window)
         return self.lanes or (1 if extent.samples <= window else world_size), window

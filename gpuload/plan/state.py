@@ -29,6 +29,7 @@ class Identity(NamedTuple):
     files: int
     samples: int
     names: str  # a digest of the relative paths
+    form: str = ""  # how samples are made, unless they are rows
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class State:
 
     def dump(self, data: Identity) -> dict[str, Any]:
         extra: dict[str, Any] = {"files": data.files, "samples": data.samples, "names": data.names}
+        if data.form:
+            extra["form"] = data.form
         if self.steps is not None:
             steps = "endless" if self.steps == math.inf else self.steps
             extra |= {"steps": steps, "pass": self.mark.number, "taken": self.mark.taken}
@@ -93,10 +96,13 @@ def _whole(saved: Mapping[str, Any], key: str, least: float = 0, most: float = m
 
 
 def _difference(then: Mapping[str, Any], now: Identity) -> str:
+    if then.get("form", "") != now.form:
+        return f"its samples were {then.get('form') or 'rows'!r}, and these are {now.form or 'rows'!r}"
     if (then.get("files"), then.get("samples")) != (now.files, now.samples):
+        unit = "samples" if now.form else "rows"
         return (
-            f"that had {then.get('files')!r} files and {then.get('samples')!r} rows, and this has {now.files} "
-            f"files and {now.samples} rows"
+            f"that had {then.get('files')!r} files and {then.get('samples')!r} {unit}, and this has {now.files} "
+            f"files and {now.samples} {unit}"
         )
     if then.get("names") != now.names:
         return "the files have other names"

@@ -112,14 +112,14 @@ def deal(edges: Ints, lanes: int, world_size: int, rank: int) -> tuple[Runs, Int
     return Runs(np.broadcast_to(order, used.shape)[used], starts[used], counts[used]), counts.sum(axis=1)
 
 
-def pad(runs: Runs, have: int, stepping: Stepping, lanes: int, rank: int) -> Runs:
-    """`runs`, whose last batch has only `have` samples, followed by repeats of those that fill it."""
+def pad(runs: Runs, have: int, stepping: Stepping, lanes: int, rank: int, before: int) -> Runs:
+    """`runs`, whose last batch has only `have` samples, and repeats that fill it. The epoch starts at `before`."""
     if have:
         owner, offset = (column[-have:] for column in expand(runs.counts))
         lane, start = runs.lanes[owner], runs.starts[owner] + offset
     else:  # the last position that is this rank's in turn: it lies in a window that the rank has just read
-        last = stepping.samples - 1
-        start, lane = np.divmod([max(0, last - (last - rank) % stepping.world_size)], lanes)
+        last = before + stepping.samples - 1
+        start, lane = np.divmod([max(before, last - (last - rank) % stepping.world_size)], lanes)
     more = stepping.batch_size - have
     repeats = (np.resize(column, more) for column in (lane, start, np.ones(1, np.int64)))
     return Runs(*map(np.concatenate, zip(runs, repeats, strict=True)))

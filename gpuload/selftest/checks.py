@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gpuload.decode.choose import why_no_cudf
-from gpuload.device.choose import open_device, why_staged
-from gpuload.selftest import kernels, loaders
+from gpuload.device.choose import missing, open_device, why_staged
+from gpuload.selftest import kernels, loaders, samples
 from gpuload.selftest.verdict import Check, expect
 
 # What makes cuDF take different decoding kernels.
@@ -40,6 +40,9 @@ def checks(rows: int = 20_000) -> list[Check]:
             for name, how in _WRITTEN.items()
         ),
         Check("cuDF: filtered rows, from fetched bytes; snappy", partial(loaders.selecting, rows=rows), "cudf"),
+        *(Check(f"samples: {kind}", partial(samples.sampling, rows=rows, kind=kind)) for kind in samples.KINDS),
+        Check("collate", partial(samples.collating, rows=rows)),
+        Check("transform: a cuDF frame", partial(samples.framing, rows=rows), "frames"),
         *(
             Check(f"cache: {cache}", partial(loaders.caching, rows=rows, cache=cache))
             for cache in ("device", "host", "folder")
@@ -55,6 +58,8 @@ def why_not(check: Check, gpu: int) -> str | None:
     """Why the check cannot run on this GPU, if it cannot."""
     if check.needs == "torch":
         return None
+    if check.needs == "frames":
+        return why_no_cudf(gpu) or missing("cudf")
     return why_staged(gpu) if check.needs == "kernels" else why_no_cudf(gpu)
 
 

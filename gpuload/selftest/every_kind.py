@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Stack
+from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _TIMES = {
@@ -25,6 +25,7 @@ _DECIMALS = {"rate": (7, 4), "price": (10, 2), "total": (38, 18), "huge": (50, 2
 COLUMNS: dict[str, Any] = {
     "id": "id",
     "index": Index(),
+    "seed": Seed(),
     "flag": Column("flag", mask=True),
     "count": Column("count", fill=-1),
     "half": "half",

@@ -119,6 +119,15 @@ def _gather_spans(memory: Memory) -> None:
         _same(read(), expected)
 
 
+def _mark(memory: Memory) -> None:
+    lengths, numbers = [1, 70, 3, 32, 1], [0, 1, 2, 0, 1]
+    marks = memory.put(np.transpose([np.cumsum([0, *lengths]), [*numbers, 0]]))
+    for counts_up, expected in enumerate([np.repeat(numbers, lengths), [i for n in lengths for i in range(n)]]):
+        target, read = memory.output(sum(lengths), np.int64)
+        memory.kernels.mark(marks, len(lengths), target, counts_up)
+        _same(read(), expected)
+
+
 def _pack(
     kernel: str, widths: list[int], rows: int, source: str, target: str, gap: int, mask: bool, memory: Memory
 ) -> None:
@@ -233,6 +242,7 @@ CASES: dict[str, Callable[[Memory], None]] = {
     "number": _number,
     "gather_rows": _gather_rows,
     "gather_spans": _gather_spans,
+    "mark": _mark,
     "unscale": _unscale,
     "encode": _encode,
     **{f"{case[0]} {case[3]} to {case[4]}": functools.partial(_pack, *case) for case in _PACKS},

@@ -32,7 +32,7 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, int | None) else list(value)
 
 
-def compare(gpu: int, source: Path | Dataset, batch_size: int, epochs: int = 1, **options: Any) -> Stats:
+def compare(gpu: int, source: Any, batch_size: int, epochs: int = 1, **options: Any) -> Stats:
     """Every batch is kept until the end, so one that is overwritten later shows too."""
     common: dict[str, Any] = {
         "columns": every_kind.COLUMNS,
@@ -41,7 +41,7 @@ def compare(gpu: int, source: Path | Dataset, batch_size: int, epochs: int = 1, 
         "pad_last": True,
         "workers": 2,
     }
-    data = source if isinstance(source, Dataset) else Dataset(source)
+    data = Dataset(source) if isinstance(source, Path) else source
     options = common | {"shuffle_window": len(data) // 3} | options
     with Loader(data, batch_size, device=gpu, **options) as loader:
         batches = [batch for _ in range(epochs) for batch in loader]
@@ -97,7 +97,7 @@ def racing(gpu: int, folder: Path, rows: int, slow: str) -> None:
     _expect_as_on_cpu(copies, Dataset(folder), batch_size, 1, options)
 
 
-def _expect_as_on_cpu(batches: Iterable[Any], data: Dataset, batch_size: int, epochs: int, options: Any) -> None:
+def _expect_as_on_cpu(batches: Iterable[Any], data: Any, batch_size: int, epochs: int, options: Any) -> None:
     on_cpu = {
         name: value
         for name, value in options.items()

@@ -18,4 +18,4 @@ def expect(condition: object, complaint: str) -> None:
 class Check(NamedTuple):
     name: str
     run: Callable[[int, Path], object]  # given a GPU's index and an empty folder
-    needs: str = "torch"  # or "kernels", or "cudf"
+    needs: str = "torch"  # or "kernels", "cudf", or "frames" for the whole cudf package

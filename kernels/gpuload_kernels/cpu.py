@@ -10,7 +10,7 @@ from gpuload_kernels.decimals import nearest_float, power_of_ten
 from gpuload_kernels.hashing import code, hash_bytes, hash_integer
 from gpuload_kernels.jit import cpu_loop, shared
 from gpuload_kernels.memory import pointer, size_of, table_row
-from gpuload_kernels.order import feistel, locate, pad, pick, sample_number, span_room
+from gpuload_kernels.order import feistel, locate, mark_part, pad, pick, sample_number, span_room
 from gpuload_kernels.simd import SIDE, copy_bytes, prefetch, transpose
 
 _TILE_BYTES = 128 << 10  # of output that is transposed at a time, so that it stays in cache
@@ -331,3 +331,10 @@ def gather_spans(outputs: int, count: int, slots: int) -> None:
             values_at, padding_at, spare = span_room(span, output[t.PAD_LEFT])
             copy_bytes(target + values_at * size, span[t.SPAN_SOURCE], span[t.SPAN_LENGTH] * size)
             pad(output, padding_at, spare, 0, 1)
+
+
+@cpu_loop
+def mark(marks: int, count: int, target: int, counts_up: int) -> None:
+    """For each token of `count` parts of documents, write the part's number, or if it `counts_up` the token's."""
+    for i in range(count):
+        mark_part(table_row(marks, i, t.MARK_FIELDS), target, counts_up, 0, 1)

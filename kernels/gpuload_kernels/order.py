@@ -100,3 +100,13 @@ def span_room(span: Any, pad_left: bool) -> tuple[int, int, int]:
     start, length = span[t.SPAN_START], span[t.SPAN_LENGTH]
     spare = span[t.SPAN_FIELDS + t.SPAN_START] - start - length
     return (start + spare, start, spare) if pad_left else (start, start + length, spare)
+
+
+@shared
+def mark_part(part: Any, target: int, counts_up: int, first: int, step: int) -> None:
+    """Write every `step`th position or document id of one row of mark's table, beginning with the `first`."""
+    out, length = table_row(target, part[t.MARK_START], 1), part[t.MARK_FIELDS + t.MARK_START] - part[t.MARK_START]
+    number = part[t.MARK_NUMBER]
+    while first < length:
+        out[first] = first if counts_up else number
+        first += step

@@ -30,6 +30,15 @@ SPANS, SPANS_TARGET, ITEM_BYTES, PADDING, PAD_LEFT, LIST_FIELDS = range(6)
 # gather_spans: one row a slot, counted in elements but for the address. A last row closes the table.
 SPAN_SOURCE, SPAN_LENGTH, SPAN_START, SPAN_FIELDS = range(4)
 
+# plan_tokens: one row a block of DOCUMENTS lists. OFFSETS is on the host. BOS and EOS are addresses, or 0 for none.
+OFFSETS, DOCUMENTS, BOS, TOKENS, EOS, BLOCK_FIELDS = range(6)
+
+# mark: one row for each document's part of a sequence, and its number there. A last row closes the table.
+MARK_START, MARK_NUMBER, MARK_FIELDS = range(3)
+
+# interleave: one row a fork, which sends SHARE of its turns LEFT. A branch is a fork's number, or ~ a source's.
+SHARE, LEFT, RIGHT, FORK_FIELDS = range(4)
+
 # plan_spans: the widths that are not a length.
 RAGGED, LONGEST = -1, 0
 

@@ -13,7 +13,7 @@ import pytest
 
 import gpuload as gl
 from gpuload.cluster import connection, feed
-from gpuload.selftest import every_kind
+from gpuload.selftest import every_kind, samples
 from gpuload.selftest.loaders import plain
 from gpuload.storage.footer import Footer
 from tests.bucket import Bucket
@@ -51,6 +51,18 @@ def left_on(cluster):
         return [*dask_worker.data, *map(str, feeder._jobs if feeder else ()), *files]
 
     return cluster.tasks() + flat(cluster.client.run(held).values())
+
+
+@pytest.mark.filterwarnings("ignore:A row group")
+@pytest.mark.parametrize("window", [25, 2])
+@pytest.mark.parametrize("kind", samples.KINDS)
+def test_every_kind_of_sample_is_counted_and_decoded_by_workers(tmp_path, client, loads, kind, window):
+    source, options = samples.source_of(kind, gl.Dataset(every_kind.write(tmp_path), client=client))
+    options |= {"shuffle": True, "shuffle_window": window}
+    with gl.Loader(source, 7, client=client, **options) as fed:
+        found = list(map(plain, fed))
+    assert not loads
+    assert found == list(map(plain, gl.Loader(samples.source_of(kind, gl.Dataset(tmp_path))[0], 7, **options)))
 
 
 @pytest.mark.filterwarnings("ignore:A row group")

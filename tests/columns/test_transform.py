@@ -74,8 +74,37 @@ def test_its_own_exception_arrives_as_it_is_and_is_not_blamed_on_the_file(path):
         list(gl.Loader(path, 50, transform=later(lambda table: table["text"].cast(pa.int8()))))
 
 
+def test_a_schema_types_what_the_first_rows_cannot_and_converts_without_loss(path):
+    def function(table):
+        rows = table["id"].to_pylist()
+        return pa.table({"id": rows, "odd": [[row] * (row > 390) for row in rows], "x": [row**20.0 for row in rows]})
+
+    transform = gl.Transform(function, schema={"odd": pa.list_(pa.int16()), "id": "float32"})
+    (batch,) = gl.Loader(path, 400, transform=transform)
+    assert (batch["odd"].values.tolist(), str(batch["id"].dtype)) == (list(range(391, 400)), "torch.float32")
+    for schema, message in [
+        ({"id": pa.int8()}, "values in column 'id' for row group 2 .* to be 'int8'"),
+        ({"x": pa.float32()}, "values in column 'x' for row group 1 .* too large"),
+        ({"y": pa.int8()}, "schema has 'y', which it did not give"),
+    ]:
+        with refused(ValueError, message):
+            list(gl.Loader(path, 50, transform=gl.Transform(function, schema={"odd": pa.list_(pa.int16())} | schema)))
+
+
 def test_bad_options_are_refused(path):
     with refused(TypeError, "transform must be a function"):
         gl.Loader(path, 1, transform="tokenise")
     with refused(ValueError, "cannot go with decoder='cudf'"):
         gl.Loader(path, 1, transform=tokenise, decoder="cudf")
+    frame = {"format": "cudf", "schema": {"x": "int64"}}
+    for said, options, message in [
+        ({"format": "panda"}, {}, "Did you mean 'pandas'"),
+        ({"schema": ["x"]}, {}, "schema must be a pyarrow.Schema"),
+        ({"schema": {"x": "integer"}}, {}, "schema must be a pyarrow.Schema"),
+        ({"format": "cudf"}, {}, "needs schema="),
+        (frame, {"device": "cpu"}, "device cannot be 'cpu'"),
+    ]:
+        with refused(ValueError, message):
+            gl.Loader(path, 1, transform=gl.Transform(tokenise, **said), **options)
+    with refused(RuntimeError, "there is no GPU where rows are decoded"):
+        list(gl.Loader(path, 1, transform=gl.Transform(tokenise, **frame)))

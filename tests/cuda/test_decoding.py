@@ -36,7 +36,7 @@ def test_stats_say_which_output_went_where_and_why(machine, table, slices):
         "point": ["arrow: Python values are made on the host", "cudf"],
         **{key: ["arrow: Python values are made on the host"] for key in ("text", "blob", "nested")},
     }
-    assert set(stats.decoders) == set(every_kind.COLUMNS) - {"index"}
+    assert set(stats.decoders) == set(every_kind.COLUMNS) - {"index", "seed"}
     assert "arrow decoded 'half': 'half' is halffloat" in str(stats)
     assert "cudf decoded 'category', 'clock', 'count'" in str(stats)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from fractions import Fraction
 
 M32, M64 = 2**32 - 1, 2**64 - 1
 
@@ -54,7 +55,7 @@ def windows(pieces, limit):
         pieces = pieces[cut:]
 
 
-def epoch_order(counts, shuffle, seed, epoch, lanes, window):
+def epoch_order(counts, shuffle, seed, epoch, lanes, window, shift=0):
     numbers = itertools.count()
     shards = []  # each a list of (sample, shard, piece)
     for shard, count in enumerate(filter(None, counts)):
@@ -63,22 +64,46 @@ def epoch_order(counts, shuffle, seed, epoch, lanes, window):
         shards.append([(next(numbers), shard, piece) for piece, size in enumerate(sizes) for _ in range(size)])
     if shuffle:
         shards = shuffled(shards, key("shards", seed) if shuffle == "local" else key("shards", seed, epoch))
-    run, total, order = itertools.chain(*shards), sum(counts), []
-    for lane in range(lanes):
+    run, total, order = itertools.chain(*shards), sum(counts), {}
+    for lane in ((i - shift * (shuffle == "local")) % lanes for i in range(lanes)):
         own = itertools.islice(run, max(0, -(-(total - lane) // lanes)))
         parts = [list(part) for _, part in itertools.groupby(own, lambda row: row[1])]
         if shuffle == "local":
             parts = shuffled(parts, key("lane", seed, epoch, lane))
         pieces = [[row[0] for row in piece] for part in parts for _, piece in itertools.groupby(part, lambda r: r[2])]
-        order.append([])
+        order[lane] = []
         for number, held in enumerate(windows(pieces, window)):
             mix = key("window", seed, epoch, lane, number)
-            order[-1] += [held[permute(i, len(held), mix) if shuffle else i] for i in range(len(held))]
+            order[lane] += [held[permute(i, len(held), mix) if shuffle else i] for i in range(len(held))]
     return [order[p % lanes][p // lanes] for p in range(total)]
 
 
-def batches(order, lanes, batch_size, world_size, drop_last=False, pad_last=False):
-    """For each rank, its batches, with -1 for padding."""
+def whose_turn(turn, weights):
+    """`weights` is a dict from source to weight."""
+    if len(weights) == 1:
+        return next(iter(weights))
+    items = list(weights.items())
+    left, right = dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
+    share = max(1, sum(left.values()) * 2**31 // sum(weights.values()))
+    before, after = ((own * share + 2**30) // 2**31 for own in (turn, turn + 1))
+    return whose_turn(before, left) if after > before else whose_turn(turn - before, right)
+
+
+def mixture(sources, shuffle, seed, lanes, window):
+    """For a dict from name to (counts, weight), the endless run of (source's name, its epoch, its sample)."""
+
+    def endless(name, counts):
+        for epoch in itertools.count():
+            own = epoch_order(counts, shuffle, key("source", seed, name), epoch, lanes, window, epoch * sum(counts))
+            yield from ((name, epoch, sample) for sample in own)
+
+    runs = {name: endless(name, counts) for name, (counts, _) in sources.items()}
+    weights = {name: Fraction(str(weight)) for name, (_, weight) in sources.items() if weight}
+    return (next(runs[whose_turn(position // lanes, weights)]) for position in itertools.count())
+
+
+def batches(order, lanes, batch_size, world_size, drop_last=False, pad_last=False, before=0):
+    """For each rank, its batches, with -1 for padding. A mixture counts the positions `before` this epoch too."""
     stride, total = batch_size * world_size, len(order)
     steps = [list(range(start, min(start + stride, total))) for start in range(0, total, stride)]
     if drop_last and len(steps[-1]) < stride:
@@ -87,8 +112,9 @@ def batches(order, lanes, batch_size, world_size, drop_last=False, pad_last=Fals
         steps[-1].insert(0, steps[-2].pop())
     dealt = [[] for _ in range(world_size)]
     for step in steps:
+        step = [before + p for p in step]
         queue = iter(sorted(step, key=lambda p: (p % lanes % world_size, p % lanes, p)))
         for rank in range(world_size):
-            own = [order[next(queue)] for p in step if p % world_size == rank]
+            own = [order[next(queue) - before] for p in step if p % world_size == rank]
             dealt[rank].append(own + [-1] * (batch_size - len(own)) * pad_last)
     return dealt

@@ -1,4 +1,4 @@
-"""A Lightning run on two ranks that notes the rows of each step: fit.py DATA OUT [CHECKPOINT]."""
+"""A Lightning run on two ranks that notes the rows of each step: fit.py DATA OUT hook|argument [CHECKPOINT]."""
 
 import json
 import sys
@@ -25,16 +25,22 @@ class Model(lightning.LightningModule):
         if not self.trainer.sanity_checking:
             self.seen["valid"].append(batch["id"].tolist())
 
+    def train_dataloader(self):
+        return gl.Loader(data, 10, shuffle=True, shuffle_window=20, device="cpu")
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
 if __name__ == "__main__":
-    data, out, *checkpoint = sys.argv[1:]
-    train = gl.Loader(data, 10, shuffle=True, shuffle_window=20, device="cpu")
+    data, out, how, *checkpoint = sys.argv[1:]
     valid = gl.Loader(data, 20, device="cpu")
     torch.manual_seed(0)
     model = Model()
+    train = None
+    if how == "argument":
+        train = model.train_dataloader()
+        del Model.train_dataloader
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2,

@@ -14,21 +14,9 @@ import torch.distributed as dist
 
 import gpuload as gl
 from benchmarks.local_cluster import LocalProcesses
-from tests.support import ROOT, alive, eventually, local_cluster, python, refused, run, write_shards
+from tests.support import ROOT, alive, eventually, local_cluster, python, refused, run, torchrun, write_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
-
-# torchrun's store would listen on every interface. It shares one that is already there, and this one is on loopback.
-TORCHRUN = """
-    import socket, sys, torch.distributed, torch.distributed.run
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = torch.distributed.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
-    )
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    torch.distributed.run.main(["--nproc-per-node=2", *meeting, *sys.argv[1:]])
-"""
 
 
 @pytest.fixture
@@ -50,7 +38,7 @@ def pids(folder):
 
 def test_the_example_trains_to_the_same_weights_under_launch_as_under_torchrun(cluster, tmp_path):
     example = ROOT / "examples/train_ddp.py"
-    run(python(TORCHRUN, example, tmp_path / "torchrun"), GLOO_SOCKET_IFNAME="lo")
+    torchrun(2, example, tmp_path / "torchrun")
     output = run([sys.executable, example, tmp_path / "launch", "--scheduler", cluster.address]).stdout
     assert "[rank 0] epoch 2" in output
     first, second = (

@@ -6,8 +6,8 @@ import pytest
 from tests.support import flat, ids, ranks, run
 
 
-def fit(data, out, *checkpoint):
-    command = [sys.executable, "tests/trainers/fit.py", data, out, *checkpoint]
+def fit(data, out, *arguments):
+    command = [sys.executable, "tests/trainers/fit.py", data, out, *arguments]
     run(command, MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     return [json.loads((out / f"rank{rank}.json").read_text()) for rank in range(2)]
 
@@ -15,7 +15,7 @@ def fit(data, out, *checkpoint):
 @pytest.fixture(scope="module")
 def unbroken(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
-    return out, fit(data, out)
+    return out, fit(data, out, "argument")
 
 
 def test_loaders_made_before_the_ranks_start_give_each_its_share(data, unbroken):
@@ -24,9 +24,12 @@ def test_loaders_made_before_the_ranks_start_give_each_its_share(data, unbroken)
     assert sorted(flat(flat(result["valid"] for result in unbroken[1]))) == sorted(list(range(103)) * 3)
 
 
-@pytest.mark.parametrize(("checkpoint", "done"), [("step=8", 8), ("step=12", 12), ("epoch=0", 6)])
-def test_a_resumed_run_goes_on_as_if_unbroken(data, unbroken, tmp_path, checkpoint, done):
+@pytest.mark.parametrize(
+    ("how", "checkpoint", "done"),
+    [("argument", "step=8", 8), ("hook", "step=8", 8), ("hook", "step=12", 12), ("argument", "epoch=0", 6)],
+)
+def test_a_resumed_run_goes_on_as_if_unbroken(data, unbroken, tmp_path, how, checkpoint, done):
     out, results = unbroken
-    for resumed, whole in zip(fit(data, tmp_path, out / f"{checkpoint}.ckpt"), results, strict=True):
+    for resumed, whole in zip(fit(data, tmp_path, how, out / f"{checkpoint}.ckpt"), results, strict=True):
         assert resumed["train"] == whole["train"][done:]
         assert resumed["weight"] == whole["weight"]

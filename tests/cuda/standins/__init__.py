@@ -12,7 +12,7 @@ from numba import config
 
 from gpuload.decode import cudf
 from gpuload.device import choose, stream
-from tests.cuda.standins import decoding, libraries
+from tests.cuda.standins import decoding, frames, libraries
 from tests.cuda.standins.machine import Machine
 
 
@@ -24,7 +24,7 @@ def installed():
     else:
         from tests.cuda.standins import lowered as kernels
     with pytest.MonkeyPatch.context() as patch:
-        for part in libraries, decoding, kernels:
+        for part in libraries, decoding, frames, kernels:
             part.install(patch, machine)
         try:
             yield machine

@@ -78,7 +78,7 @@ def install(patch, machine):
 
 def _table(machine, stream, table, nodes):
     return plc.Table(
-        [_column(machine, stream, table[name].combine_chunks(), nodes[name]) for name in table.schema.names]
+        [column(machine, stream, table[name].combine_chunks(), nodes[name]) for name in table.schema.names]
     )
 
 
@@ -97,7 +97,7 @@ def _span(machine, stream, array):
     return plc.gpumemoryview(SimpleNamespace(__cuda_array_interface__=interface, handle=handle))
 
 
-def _column(machine, stream, array, node, nullable=True):
+def column(machine, stream, array, node, nullable=True):
     kind = node.cudf_type() if node else plc.DataType(plc.TypeId.INT32)
     skip = 3 if machine.slices and len(array) else 0
     padded = pa.concat_arrays([array[-1:]] * skip + [array])
@@ -107,12 +107,12 @@ def _column(machine, stream, array, node, nullable=True):
         nodes = {child.name(): child for child in node.children()}
         # cuDF adds a struct's nulls to a required field's, but does not promise to.
         fields = [(pc.struct_field(padded, [f.name]), nodes[f.name], f.nullable) for f in array.type]
-        children = [_column(machine, stream, *field) for field in fields]
+        children = [column(machine, stream, *field) for field in fields]
     elif kind.id() == plc.TypeId.LIST:
         while node.num_children():
             node = node.child(0)
         offsets = pa.array(np.append(0, padded.value_lengths().fill_null(0).to_numpy().cumsum()), pa.int32())
-        children = [_column(machine, stream, offsets, None), _column(machine, stream, padded.flatten(), node)]
+        children = [column(machine, stream, offsets, None), column(machine, stream, padded.flatten(), node)]
     elif kind.id() == plc.TypeId.STRING and len(array):
         texts = [text or b"" for text in padded.cast(pa.large_binary()).to_pylist()]
         wide = len(array) % 2  # cuDF's offsets are 64 bits wide only for large columns

@@ -144,4 +144,5 @@ def _tensors(patch, machine):
     patch.setattr(torch, "as_tensor", as_tensor)
     for call in copy_, clone, cpu, record_stream:
         patch.setattr(torch.Tensor, call.__name__, call)
+    patch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: bool(stream_for(tensor))))
     patch.setattr(torch.Tensor, "tolist", lambda tensor: real.tolist(cpu(tensor)))

@@ -109,12 +109,12 @@ class Machine:
         self.resources = {}  # RMM's, by GPU
         self.live = self.peak = 0
         self.streams, self.current, self.lock = {}, _Current(), threading.RLock()
-        self._defaults = [Stream(self, index) for index in range(2)]
+        self.defaults = [Stream(self, index) for index in range(2)]
         self._allocations, self._starts, self._counting = {}, [], threading.RLock()
 
     def stream(self, index=None):
         index = self.current.device if index is None else index
-        return self.current.streams.get(index, self._defaults[index])
+        return self.current.streams.get(index, self.defaults[index])
 
     def by_handle(self, handle):
         """For libraries that, unlike torch, work on whichever GPU is the thread's."""

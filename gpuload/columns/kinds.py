@@ -1,0 +1,95 @@
+"""Layouts for the samples of Packed and Windows, and holding the sources of a Mix to one layout."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from gpuload.columns import schema as arrow
+from gpuload.columns.casts import storage
+from gpuload.columns.inputs import Contents
+from gpuload.columns.layout import Dense, Layout, Lists, Numbers, Objects, Output, Path, Sequences, Source, shown
+from gpuload.columns.resolve import Columns, laid_out, named, resolve
+from gpuload.columns.specs import Index, Seed
+from gpuload.errors import ColumnError, DataError, listed
+
+_NOTHING = Contents(pa.schema([]), {}, {}, {})
+
+
+def packed(columns: Columns | None, made: Sequence[Output], length: int) -> Layout:
+    """A Packed gives only what it makes."""
+    names, path = [output.key[0] for output in made], made[0].sources[0].path
+    if columns is not None:
+        specs = {key: names[0] if spec == path else spec for key, spec in named(columns).items()}
+        if odd := [spec for spec in specs.values() if not isinstance(spec, Index | Seed) and spec not in names]:
+            raise ColumnError(
+                f"A Packed gives {listed(names)}, Index() and Seed(), and columns can only rename those; got "
+                f"{odd[0]!r}. Its sequences join many rows, so other columns cannot go with them."
+            )
+        columns = specs  # type: ignore[assignment]
+    layout = resolve(columns, _NOTHING, None, made)
+    sizes = (storage(output.dtype).itemsize for output in layout.outputs if isinstance(output, Sequences))
+    return replace(layout, batch_bytes=layout.batch_bytes + length * sum(sizes))
+
+
+def windowed(layout: Layout, contents: Contents, length: int, static: Sequence[object]) -> Layout:
+    """An output is static if all of its columns are."""
+    fields = arrow.Fields(contents.schema)
+    paths = [path for name in static for path, _ in fields.match(name)]
+    moving = {
+        output.key
+        for output in layout.outputs
+        for source in output.sources
+        if not any(source.path[: len(path)] == path for path in paths)
+    }
+    return laid_out(tuple(replace(own, steps=(length,) * (own.key in moving)) for own in layout.outputs), contents)
+
+
+def check_same_columns(names: Sequence[str], schemas: Sequence[pa.Schema]) -> None:
+    """For a Mix that is to deliver every column."""
+    for (name, schema), (other, theirs) in itertools.permutations(zip(names, schemas, strict=True), 2):
+        if missing := [column for column in schema.names if column not in theirs.names]:
+            raise DataError(
+                f"The sources of a Mix must match, but {name!r} has the column {listed(missing)} and {other!r} does "
+                "not. Name the columns that they share with columns=."
+            )
+
+
+def check_match(names: Sequence[str], layouts: Sequence[Layout], schemas: Sequence[pa.Schema]) -> None:
+    """One gather serves every source, so their blocks must hold the same things."""
+    model, *others = (
+        [(output.key, _described(output, schema)) for output in layout.outputs]
+        for layout, schema in zip(layouts, schemas, strict=True)
+    )
+    for name, outputs in zip(names[1:], others, strict=True):
+        for ours, theirs in itertools.zip_longest(model, outputs):
+            if ours != theirs:
+                first, second = (f"{shown(own[0])} ({own[1]})" if own else "nothing" for own in (ours, theirs))
+                raise DataError(
+                    f"The sources of a Mix must match, but where {names[0]!r} gives {first}, {name!r} gives {second}. "
+                    "Make them alike with a spec's dtype=, a list in place of a glob, or a transform."
+                )
+
+
+def _described(output: Output, schema: pa.Schema) -> str:
+    if isinstance(output, Sequences):
+        return f"{output.dtype} {output.of}"
+    what = [f"windows of {steps}" for steps in output.steps]
+    if isinstance(output, Objects):
+        what.append(output.kind)
+    elif isinstance(output, Numbers):
+        what.append(f"lists of {output.dtype}" if isinstance(output, Lists) else output.dtype)
+        what += [f"shape {list(output.shape)}"] if isinstance(output, Dense) and output.shape else []
+    members = [_column(source, schema) for source in output.sources]
+    return ", ".join(what) + " from " + ", ".join(members) if members else ""
+
+
+def _column(source: Source, schema: pa.Schema) -> str:
+    """Times are all integers in a batch, but their units must agree."""
+    path: Path = source.path
+    kind = arrow.Fields(schema).find(path)[1]
+    element = arrow.plain(kind.value_type) if arrow.is_list(kind) else kind
+    unit = f" in {getattr(element, 'unit', element)}" if pa.types.is_temporal(element) else ""
+    width = f"[{getattr(kind, 'list_size', '')}]" if source.form == "list" else ""
+    return f"{shown(path)}{width}{unit}"

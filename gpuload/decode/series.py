@@ -1,0 +1,121 @@
+"""Where a shard's rows break into runs: at a new series, a gap in time, or rows that filters have dropped."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gpuload.columns.keys import hashes
+from gpuload.columns.layout import Path, Sliding, shown
+from gpuload.columns.schema import column_at
+from gpuload.decode.blocks import Piece
+from gpuload.decode.rowgroup import RowGroup, View, open_piece
+from gpuload.errors import DataError
+from gpuload.plan.order import Ints
+from gpuload.storage.files import blaming
+from gpuload.storage.footer import Footer
+
+Hashes = NDArray[np.uint64]
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Series(NamedTuple):
+    edges: Ints  # of the runs, in the shard's samples
+    keys: Hashes  # of each series in turn
+    times: tuple[Any, Any]  # of the first and last sample
+    opens: bool  # whether the row group's first row is a sample
+    closes: bool  # and its last
+
+
+def series_in(piece: Piece, footer: Footer, view: View, form: Sliding) -> Series:
+    """`piece` is a whole shard of rows. A time that goes backwards within a series is an error."""
+    names = list(dict.fromkeys(path[0] for path in (*form.by, form.time) if path))
+    breaks, keys, row = [np.array([0, piece.samples])], list[Hashes](), 0
+    key, time, first_time = np.empty(0, np.uint64), None, None  # of the row before each batch
+    with blaming(piece.file, piece.group):
+        group = open_piece(piece, footer, view, names)
+        kept, opens, closes = group.kept(piece), True, True
+        if kept is not None:
+            rows = np.flatnonzero(kept.to_numpy(zero_copy_only=False))
+            breaks.append(np.flatnonzero(np.diff(rows) > 1) + 1)
+            opens, closes = bool(rows[0] == 0), bool(rows[-1] == group.rows - 1)
+        for batch in filter(len, group.scan(names, kept)) if names else ():
+            own = _keys(batch, form.by)
+            starts = own != np.concatenate([key if row else ~own[:1], own[:-1]])
+            keys.append(own[starts])
+            if form.time:
+                times = _times(batch, form.time, piece)
+                before = np.concatenate([times[:1] if time is None else time, times[:-1]])
+                for at in np.flatnonzero((times < before) & ~starts)[:1]:
+                    raise unsorted(form, before[at], times[at], str(piece))
+                starts |= is_gap(before, times, form)
+                time, first_time = times[-1:], times[:1] if first_time is None else first_time
+            breaks.append(row + np.flatnonzero(starts))
+            key, row = own[-1:], row + len(batch)
+    found = np.concatenate(keys) if keys else np.zeros(1, np.uint64)
+    return Series(np.unique(np.concatenate(breaks)), found, (first_time, time), opens, closes)
+
+
+def is_gap(before: Any, after: Any, form: Sliding) -> Any:
+    """For arrays of times, of which those `after` are not the earlier."""
+    if form.max_gap is None:
+        return np.zeros(len(after), bool)
+    if after.dtype.kind == "f":
+        return after > before + form.max_gap
+    return after.astype(np.uint64) - before.astype(np.uint64) > form.max_gap  # this wraps to the true distance
+
+
+def windows_in(rows: Any, form: Sliding) -> Any:
+    """How many windows a run of so many `rows` has."""
+    return np.maximum(0, (rows - form.length) // form.stride + 1)
+
+
+def unsorted(form: Sliding, before: Any, after: Any, where: str) -> DataError:
+    assert form.time
+    order = " and then ".join(shown(path) for path in (*form.by, form.time))
+    hint = "" if form.by else " If the data has several series, name their column with by=."
+    return DataError(
+        f"Windows needs sorted rows, but column {shown(form.time)} goes back from {before} to {after} in {where}. "
+        f"Sort the data by {order}; files are read in order of their paths.{hint}"
+    )
+
+
+def values_of(key: int, piece: Piece, view: View, form: Sliding) -> Iterator[tuple[Any, ...]]:
+    """The values of `by` in each of the shard's series that has the hash `key`."""
+    names, inside = list({path[0] for path in form.by}), False
+    with blaming(piece.file, piece.group):
+        group: RowGroup = open_piece(piece, Footer(piece.file), view, names)
+        for batch in filter(len, group.scan(names, group.kept(piece))):
+            matches = _keys(batch, form.by) == key
+            for row in np.flatnonzero(matches & ~np.append(inside, matches[:-1]))[:2].tolist():
+                yield tuple(column_at(batch[path[0]], path)[row].as_py() for path in form.by)
+            inside = matches[-1]
+
+
+def _plain(batch: pa.RecordBatch, path: Path) -> pa.Array:
+    """Times as integers, and flags as bytes."""
+    column = column_at(batch[path[0]], path)
+    column = column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
+    if pa.types.is_temporal(column.type):
+        return column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
+    return column.cast(pa.uint8()) if pa.types.is_boolean(column.type) else column
+
+
+def _keys(batch: pa.RecordBatch, paths: tuple[Path, ...]) -> Hashes:
+    found = np.zeros(len(batch), np.uint64)
+    for path in paths:
+        found = found * _MULTIPLIER + hashes(_plain(batch, path), 0)
+    return found
+
+
+def _times(batch: pa.RecordBatch, path: Path, piece: Piece) -> Any:
+    column = _plain(batch, path)
+    times = column.to_numpy(zero_copy_only=False)
+    if column.null_count or (times.dtype.kind == "f" and np.isnan(times).any()):
+        raise DataError(
+            f"Windows needs a time for every row, but column {shown(path)} has a null or NaN in {piece}. Drop such "
+            "rows with filters=."
+        )
+    return times.astype(np.float64) if times.dtype.kind == "f" else times

@@ -1,0 +1,91 @@
+"""collate: the user's function of each batch, run ahead on threads and delivered in order."""
+
+import functools
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from gpuload.device.base import Fence
+from gpuload.errors import call_blaming
+from gpuload.pipeline.batches import Batch, Gathered
+from gpuload.pipeline.producer import Job, Producer
+from gpuload.threads import Threads
+
+_AHEAD = 2  # batches, for each thread
+
+
+class Collate(NamedTuple):
+    function: Callable[[Batch], Any]
+    threads: int
+    step: Callable[[int], str]  # names the batch that comes so many after the pipeline's first
+
+
+class Collator:
+    """It stands between a Producer and the training thread, and to that it looks like one whose chunks are batches."""
+
+    def __init__(self, job: Job, collate: Collate) -> None:
+        self.ready: SimpleQueue[Future[Gathered]] = SimpleQueue()
+        self._producer, self._collate, self._device, self._tally = Producer(job), collate, job.device, job.tally
+        self._stopping = False
+        self._room: SimpleQueue[None] = SimpleQueue()  # a semaphore that is safe in a finalizer
+        for _ in range(_AHEAD * collate.threads):
+            self.taken()
+
+    def taken(self) -> None:
+        self._room.put(None)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._producer.stop()
+        self.taken()
+
+    def run(self) -> None:
+        stop = threading.Event()
+        producer = threading.Thread(target=self._producer.run, name="gpuload-producer", daemon=True)
+        producer.start()
+        threads, last = Threads("gpuload-collate", self._collate.threads, self._device.attach, stop), Future[Gathered]()
+        try:
+            self._feed(threads)
+        except CancelledError:
+            stop.set()
+            last.cancel()
+        except BaseException as error:  # the batches before it are still delivered
+            last.set_exception(error)
+        self.ready.put(last)
+        self._producer.stop()
+        threads.join()
+        producer.join()
+
+    def _feed(self, threads: Threads) -> None:
+        waiting, fence = deque[tuple[Batch, int]](), None
+        for number in itertools.count():
+            if not waiting:
+                batches, sizes, fence = self._producer.ready.get().result()
+                self._producer.taken()
+                waiting.extend(zip(batches, sizes, strict=True))
+                del batches
+            self._room.get()
+            if self._stopping:
+                raise CancelledError
+            self.ready.put(threads.submit(functools.partial(self._one, number, *waiting.popleft(), fence)))
+
+    def _one(self, number: int, batch: Batch, size: int, gathered: Fence | None) -> Gathered:
+        """This thread is on the loader's stream, where the batch is valid with no fence."""
+        start, device = time.perf_counter(), self._device
+        with device.stage("collate"):
+            made = call_blaming("collate", self._collate.function, batch, lambda: self._collate.step(number))
+            result, tokens = device.adopt(made)
+        self._tally.worked("collate", time.perf_counter() - start)
+        # The result may be a view of the chunk, so it needs the chunk's fence too.
+        fences = [fence for fence in (gathered, device.fence(tokens)) if fence]
+        return Gathered([result], [size], functools.partial(_call_all, fences) if fences else None)
+
+
+def _call_all(fences: list[Fence]) -> None:
+    for fence in fences:
+        fence()

@@ -1,0 +1,162 @@
+"""What a loader reads, with its columns resolved: one source, or those of a Mix."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from gpuload.columns import kinds
+from gpuload.columns.layout import Layout, Output, SourceNumbers
+from gpuload.columns.resolve import Columns, resolve
+from gpuload.columns.specs import Ragged
+from gpuload.dataset.cuts import CutIndex
+from gpuload.dataset.index import ShardIndex, digest
+from gpuload.dataset.mix import Mix, Part
+from gpuload.dataset.packed import Packed, token_column
+from gpuload.dataset.transformed import Transform, try_transform
+from gpuload.dataset.windows import Windows
+from gpuload.decode.blocks import Piece
+from gpuload.decode.choose import Reading
+from gpuload.errors import DataError, Error, OptionError, listed
+from gpuload.plan.mixing import Mixture
+from gpuload.plan.order import Ints, Span
+from gpuload.plan.sizing import Extent
+from gpuload.plan.state import Identity
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    index: ShardIndex | CutIndex
+    rows: ShardIndex
+    reading: Reading
+    layout: Layout  # of its batches, with its sizes for a sample
+    schema: pa.Schema  # after any transform
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    each: tuple[Source, ...]
+    mixture: Mixture | None = None
+
+    @classmethod
+    def of(cls, given: Part | Mix, columns: Columns | None, fill: object, transform: Transform | None) -> "Sources":
+        if not isinstance(given, Mix):
+            return cls((_source(given, columns, fill, transform, []),))
+        made = [] if given._source_column is None else [SourceNumbers((given._source_column,), ())]
+        each = []
+        for name, part in given._parts.items():
+            with _naming(name):
+                each.append(_source(part, columns, fill, transform, made))
+        schemas = [source.schema for source in each]
+        if columns is None and not isinstance(part, Packed):
+            kinds.check_same_columns(given.names, schemas)
+            for number, part in enumerate(given._parts.values()):
+                if schemas[number].names != schemas[0].names:
+                    each[number] = _source(part, schemas[0].names, fill, transform, made)
+        kinds.check_match(given.names, [source.layout for source in each], schemas)
+        return cls(tuple(each), given._mixture)
+
+    @property
+    def samples(self) -> int:
+        """In an epoch."""
+        return self.mixture.samples if self.mixture else self.extent.samples
+
+    @property
+    def shards(self) -> Ints | Mixture:
+        """As `schedule` takes them."""
+        return self.mixture or self.each[0].index.counts
+
+    @property
+    def readings(self) -> list[Reading]:
+        return [source.reading for source in self.each]
+
+    @property
+    def remote(self) -> bool:
+        return any(source.rows.remote for source in self.used)
+
+    @property
+    def dropped(self) -> int:
+        return sum(source.index.cuts.dropped for source in self.used if isinstance(source.index, CutIndex))
+
+    @functools.cached_property
+    def used(self) -> list[Source]:
+        weights = self.mixture.weights if self.mixture else [1]
+        return [source for source, weight in zip(self.each, weights, strict=True) if weight]
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """Of every source's batches."""
+        layouts, forms = [own.layout for own in self.used], (own.reading.form for own in self.each)
+        return replace(
+            layouts[0],
+            batch_bytes=max(layout.batch_bytes for layout in layouts),
+            decoded_bytes=max(layout.decoded_bytes for layout in layouts),
+            forms=tuple(form for form in forms if form),
+        )
+
+    @functools.cached_property
+    def extent(self) -> Extent:
+        samples, shards, largest, nbytes, _ = zip(*(source.index.extent for source in self.used), strict=True)
+        return Extent(sum(samples), sum(shards), max(largest), sum(nbytes), len(self.used))
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        if not (mixture := self.mixture):
+            return self.each[0].index.identity
+        fingerprints, files, _, names, forms = zip(*(source.index.identity for source in self.each), strict=True)
+        parts = zip(mixture.names, forms, mixture.weights, strict=True)
+        form = ", ".join(f"{name}: {form or 'rows'} x {float(weight):.9g}" for name, form, weight in parts)
+        fingerprint = digest([fingerprints, mixture.names, mixture.forks.tolist(), mixture.samples])
+        return Identity(fingerprint, sum(files), mixture.samples, digest(names), f"Mix({form})")
+
+    def piece(self, source: int, span: Span) -> Piece:
+        piece = self.each[source].index.piece(span)
+        return piece._replace(source=source) if source else piece
+
+    def size_of(self, piece: Piece) -> float:
+        """An estimate of its blocks' bytes."""
+        rows = piece.cut.shards[0].samples / piece.samples if piece.cut else 1
+        return (piece.stop - piece.start) * rows * self.each[piece.source].reading.layout.block_bytes
+
+
+def _source(
+    part: Part, columns: Columns | None, fill: object, transform: Transform | None, made: Sequence[Output]
+) -> Source:
+    index = part._index
+    rows, form = (index.rows, index.form) if isinstance(index, CutIndex) else (index, None)
+    if not rows.extent.samples:
+        files = [file.path for file in rows.files]
+        where = f"in {listed(files, 3)}" if files else "that the filters, split or table's log keep"
+        raise DataError(f"There are no rows {where}, so an epoch has no step. Check the source.")
+    if not len(part):
+        raise DataError(f"The data is too short for one sample, so an epoch has no step: {part!r}. Lower the length.")
+    rewrite, contents = try_transform(transform, rows) if transform else (None, rows.contents)
+    for name in (output.key[0] for output in made):
+        if name in ([own.key[0] for own in part._outputs] if isinstance(part, Packed) else contents.schema.names):
+            raise OptionError(f"source_column={name!r} is the name of a column. Choose a new one.")
+
+    if isinstance(part, Packed):
+        tokens = part._outputs[0]
+        path = token_column(contents.schema, tokens.sources[0].path)
+        blocks = resolve({tokens.key[0]: Ragged(path, dtype=tokens.dtype)}, contents, fill)
+        batches = kinds.packed(columns, [*part._outputs, *made], part._index.form.length)
+    else:
+        blocks = batches = resolve(columns, contents, fill, made)
+        if isinstance(part, Windows):
+            batches = kinds.windowed(blocks, contents, part._index.form.length, part._static)
+
+    each = rows.extent.samples / len(part)  # rows a sample
+    decoded = blocks.decoded_bytes * rows.rows / len(part)  # filters drop rows after they are decoded
+    batches = replace(batches, block_bytes=blocks.block_bytes * each, decoded_bytes=decoded, rewrite=rewrite)
+    return Source(index, rows, Reading(replace(blocks, rewrite=rewrite), rows.view, form), batches, contents.schema)
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (f"In source {source!r} of the Mix: {error}",)
+        raise

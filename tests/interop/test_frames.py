@@ -1,0 +1,76 @@
+"""Transforms of pandas frames."""
+
+import datetime
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import gpuload as gl
+from gpuload.selftest import every_kind
+from gpuload.selftest.loaders import plain
+from tests.support import flat, refused, write
+
+
+def pandas(function, **options):
+    return gl.Transform(function, format="pandas", **options)
+
+
+def test_a_frame_that_comes_back_unchanged_changes_no_column(tmp_path):
+    path, options = every_kind.write(tmp_path), {"columns": every_kind.COLUMNS, "shuffle": True}
+    framed = gl.Loader(path, 7, transform=pandas(lambda frame: frame), **options)
+    assert list(map(plain, framed)) == list(map(plain, gl.Loader(path, 7, **options)))
+
+
+def test_integers_never_go_through_floats_and_frames_may_be_written_to(tmp_path):
+    def change(frame):
+        frame.loc[frame["id"] == 0, "id"] = -1
+        return frame.assign(big=frame["big"] + 2)
+
+    path = write(tmp_path, {"big": [2**53 + 1, 5, None, 2**53 + 3], "lists": [[1], [2], [2**53 + 1, None], None]}, 2)
+    (batch,) = gl.Loader(path, 4, transform=pandas(change), fill=0)
+    assert (batch["big"].tolist(), batch["id"].tolist()) == ([2**53 + 3, 7, 0, 2**53 + 5], [-1, 1, 2, 3])
+    assert batch["lists"].values.tolist() == [1, 2, 2**53 + 1, 0]
+
+
+def test_it_tokenises_and_a_schema_gives_the_types(tmp_path):
+    def tokenise(frame):
+        lengths = frame["text"].map(lambda text: [len(word) for word in text.split()])
+        return pd.DataFrame({"lengths": lengths, "pair": [np.array([n, 1.0]) for n in lengths.map(len)]})
+
+    schema = {"lengths": pa.list_(pa.int16()), "pair": pa.list_(pa.float32(), 2)}
+    path = write(tmp_path, {"text": ["", "", "a bc", "def"]}, 2)
+    (batch,) = gl.Loader(path, 4, transform=pandas(tokenise, reads=["text"], schema=schema))
+    assert plain(batch["lengths"].values)[0] == "torch.int16"
+    assert [own.tolist() for own in batch["lengths"]] == [[1, 2, 3], [0, 0, 0, 2, 3]]
+    assert batch["pair"].tolist() == [[0, 1], [0, 1], [2, 1], [1, 1]]
+
+
+def test_a_stored_index_stays_a_column_and_types_hold_from_call_to_call(tmp_path):
+    values = {"price": [Decimal("1.50")] * 2 + [Decimal("1234.25")] * 300, "day": [datetime.date(2026, 1, 1)] * 302}
+    frame = pd.DataFrame(values, index=pd.Index(range(302, 0, -1), name="row", dtype="int32"))
+    with pq.ParquetWriter(tmp_path / "a", (table := pa.Table.from_pandas(frame)).schema) as file:
+        file.write_table(table[:2])
+        file.write_table(table[2:])
+    transform = pandas(lambda frame: frame.assign(name=frame["row"].astype(str).astype("category")))
+    batches = list(gl.Loader(tmp_path, 100, transform=transform))
+    assert flat(batch["name"] for batch in batches) == [str(row) for row in range(302, 0, -1)]
+    assert batches[-1]["price"].tolist() == [1234.25] * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda frame: frame[frame["id"] > 0], "To drop rows, give Dataset filters="),
+        (lambda frame: frame.sort_values("x"), "in another order"),
+        (lambda frame: frame["x"], "must return a pandas.DataFrame; it gave Series"),
+        (lambda frame: pd.DataFrame(frame.to_numpy()), "name its columns by strings"),
+        (lambda frame: frame.assign(y=[1, "a", 2]), "values in column 'y' for row group 0 .* do not convert"),
+    ],
+)
+def test_a_result_that_does_not_fit_is_an_error(tmp_path, function, message):
+    with refused(ValueError, message):
+        gl.Loader(write(tmp_path, {"x": [3, 1, 2]}), 3, transform=pandas(function))
