@@ -32,7 +32,7 @@ def write(path: Path) -> None:
 
 def cropped(data: bytes, seed: int) -> np.ndarray:
     top, left = divmod(seed % (SIDE - CROP) ** 2, SIDE - CROP)
-    return np.asarray(Image.open(io.BytesIO(data)).crop((left, top, left + CROP, top + CROP)))
+    return np.array(Image.open(io.BytesIO(data)).crop((left, top, left + CROP, top + CROP)))
 
 
 def collate(batch: dict[str, Any]) -> dict[str, Any]:

@@ -78,7 +78,8 @@ class Parts:
 
         def held(windows: int) -> tuple[int, float]:
             """The samples and the bytes in so many windows of each of the rank's lanes."""
-            samples = [max(_held(order, own.index.extent, size, windows) for order in orders) for own in sources.used]
+            each = zip(sources.used, *map(sources.orders, orders), strict=True)
+            samples = [max(_held(order, own.index.extent, size, windows) for order in both) for own, *both in each]
             return sum(samples), sum(n * own.layout.block_bytes for n, own in zip(samples, sources.used, strict=True))
 
         window, window_bytes = held(1)

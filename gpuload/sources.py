@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from gpuload.columns import kinds
+from gpuload.columns.casts import storage
 from gpuload.columns.layout import Layout, Output, SourceNumbers
 from gpuload.columns.resolve import Columns, resolve
 from gpuload.columns.specs import Ragged
@@ -21,7 +22,7 @@ from gpuload.decode.blocks import Piece
 from gpuload.decode.choose import Reading
 from gpuload.errors import DataError, Error, OptionError, listed
 from gpuload.plan.mixing import Mixture
-from gpuload.plan.order import Ints, Span
+from gpuload.plan.order import Ints, Order, Span
 from gpuload.plan.sizing import Extent
 from gpuload.plan.state import Identity
 
@@ -42,19 +43,21 @@ class Sources:
 
     @classmethod
     def of(cls, given: Part | Mix, columns: Columns | None, fill: object, transform: Transform | None) -> "Sources":
+        parts = list(given._parts.values()) if isinstance(given, Mix) else [given]
+        narrow = not transform and all(isinstance(part, Packed) and part._fits_int32(fill) for part in parts)
         if not isinstance(given, Mix):
-            return cls((_source(given, columns, fill, transform, []),))
+            return cls((_source(given, columns, fill, transform, [], narrow),))
         made = [] if given._source_column is None else [SourceNumbers((given._source_column,), ())]
         each = []
         for name, part in given._parts.items():
             with _naming(name):
-                each.append(_source(part, columns, fill, transform, made))
+                each.append(_source(part, columns, fill, transform, made, narrow))
         schemas = [source.schema for source in each]
         if columns is None and not isinstance(part, Packed):
             kinds.check_same_columns(given.names, schemas)
-            for number, part in enumerate(given._parts.values()):
+            for number, part in enumerate(parts):
                 if schemas[number].names != schemas[0].names:
-                    each[number] = _source(part, schemas[0].names, fill, transform, made)
+                    each[number] = _source(part, schemas[0].names, fill, transform, made, narrow)
         kinds.check_match(given.names, [source.layout for source in each], schemas)
         return cls(tuple(each), given._mixture)
 
@@ -98,8 +101,8 @@ class Sources:
 
     @functools.cached_property
     def extent(self) -> Extent:
-        samples, shards, largest, nbytes, _ = zip(*(source.index.extent for source in self.used), strict=True)
-        return Extent(sum(samples), sum(shards), max(largest), sum(nbytes), len(self.used))
+        samples, shards, largest, nbytes = zip(*(source.index.extent for source in self.used), strict=True)
+        return Extent(sum(samples), sum(shards), max(largest), sum(nbytes))
 
     @functools.cached_property
     def identity(self) -> Identity:
@@ -108,8 +111,14 @@ class Sources:
         fingerprints, files, _, names, forms = zip(*(source.index.identity for source in self.each), strict=True)
         parts = zip(mixture.names, forms, mixture.weights, strict=True)
         form = ", ".join(f"{name}: {form or 'rows'} x {float(weight):.9g}" for name, form, weight in parts)
-        fingerprint = digest([fingerprints, mixture.names, mixture.forks.tolist(), mixture.samples])
+        fingerprint = digest([fingerprints, mixture.names, list(map(str, mixture.weights)), mixture.samples])
         return Identity(fingerprint, sum(files), mixture.samples, digest(names), f"Mix({form})")
+
+    def orders(self, order: Order) -> list[Order]:
+        """Of each source that is used."""
+        if not (mixture := self.mixture):
+            return [order]
+        return [mixture.order_of(source, order) for source, weight in enumerate(mixture.weights) if weight]
 
     def piece(self, source: int, span: Span) -> Piece:
         piece = self.each[source].index.piece(span)
@@ -122,8 +131,9 @@ class Sources:
 
 
 def _source(
-    part: Part, columns: Columns | None, fill: object, transform: Transform | None, made: Sequence[Output]
+    part: Part, columns: Columns | None, fill: object, transform: Transform | None, made: Sequence[Output], narrow: bool
 ) -> Source:
+    """If it is `narrow`, blocks hold as int32 the tokens that batches have as int64: half the memory to fill."""
     index = part._index
     rows, form = (index.rows, index.form) if isinstance(index, CutIndex) else (index, None)
     if not rows.extent.samples:
@@ -140,8 +150,10 @@ def _source(
     if isinstance(part, Packed):
         tokens = part._outputs[0]
         path = token_column(contents.schema, tokens.sources[0].path)
-        blocks = resolve({tokens.key[0]: Ragged(path, dtype=tokens.dtype)}, contents, fill)
+        held = "int32" if narrow else tokens.dtype
+        blocks = resolve({tokens.key[0]: Ragged(path, dtype=held)}, contents, fill)
         batches = kinds.packed(columns, [*part._outputs, *made], part._index.form.length)
+        batches = replace(batches, token_bytes=storage(held).itemsize)
     else:
         blocks = batches = resolve(columns, contents, fill, made)
         if isinstance(part, Windows):

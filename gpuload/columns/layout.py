@@ -157,6 +157,7 @@ class Layout:
     decoded_bytes: float
     rewrite: Rewrite | None = None
     forms: tuple[Form, ...] = ()  # by source, unless samples are rows
+    token_bytes: int = 0  # in the blocks of a Packed
 
     def columns(self) -> dict[str, list[str | Path]]:
         """For each key of a batch, the columns that it is made from, in order."""

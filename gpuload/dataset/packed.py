@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gpuload import checks
 from gpuload.columns import schema as arrow
-from gpuload.columns.casts import INTEGERS, dtype_name
+from gpuload.columns.casts import INTEGERS, dtype_name, stored
 from gpuload.columns.layout import Packing, Path, Sequences, Source, shown
 from gpuload.columns.specs import Name
 from gpuload.dataset.cuts import CutIndex, Cuts, covered, cut_runs
@@ -92,6 +92,14 @@ class Packed:
     def dropped(self) -> int:
         """The tokens at the end of the stream that do not fill a sequence. No others are left out."""
         return self._index.cuts.dropped
+
+    def _fits_int32(self, fill: object) -> bool:
+        """Whether it delivers int64, though every token would fit int32."""
+        form, tokens = self._index.form, self._outputs[0]
+        assert isinstance(form, Packing)
+        kind = arrow.Fields(self._index.rows.contents.schema).find(form.path)[1].value_type
+        fits = all(own is None or stored(own, "int32") is not None for own in (form.bos, form.eos, fill))
+        return fits and tokens.dtype == "int64" and np.can_cast(str(arrow.number_dtype(kind)), np.int32)
 
     def __len__(self) -> int:
         return self._index.extent.samples

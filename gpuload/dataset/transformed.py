@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.util
 import json
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
@@ -18,6 +19,7 @@ from gpuload.columns.layout import Format, Rewrite
 from gpuload.dataset.index import ShardIndex
 from gpuload.dataset.scans import first_rows, with_vector
 from gpuload.decode import frames
+from gpuload.decode.blocks import Piece
 from gpuload.decode.transform import call, rewritten
 from gpuload.errors import OptionError, OptionTypeError, one_line
 
@@ -79,19 +81,18 @@ def try_transform(transform: Transform, index: ShardIndex) -> tuple[Rewrite, Con
     return replace(rewrite, schema=made.schema, version=version), made
 
 
-def _keeping_types(rewrite: Rewrite, batch: pa.RecordBatch, piece: Any) -> Rewrite:
+def _keeping_types(rewrite: Rewrite, batch: pa.RecordBatch, piece: Piece) -> Rewrite:
     """pandas holds lists, decimals and the like as Python objects. Those that come back unchanged keep their types."""
-    before, kept = frames.frame_of(pa.Table.from_batches([batch]), "pandas"), {}
+    table = pa.Table.from_batches([batch])
+    before, after = frames.frame_of(table, "pandas"), call(rewrite, frames.frame_of(table, "pandas"), piece)
 
-    def watched(frame: Any) -> Any:
-        result = rewrite.function(frame)
-        for name in before.columns[before.dtypes == "object"]:
-            with suppress(KeyError, TypeError, ValueError, AttributeError):
-                if result[name].equals(before[name]):
-                    kept[name] = batch.schema.field(name).type
-        return result
+    def is_unchanged(name: str) -> bool:
+        with suppress(pickle.PicklingError, TypeError, AttributeError):  # == cannot compare arrays inside dicts
+            return list(map(pickle.dumps, before[name])) == list(map(pickle.dumps, after[name]))
+        return False
 
-    call(replace(rewrite, function=watched), frames.frame_of(pa.Table.from_batches([batch]), "pandas"), piece)
+    names = [name for name in before.columns[before.dtypes == "object"] if name in after.columns]
+    kept = {name: batch.schema.field(name).type for name in filter(is_unchanged, names)}
     return replace(rewrite, declared=kept | rewrite.declared)
 
 

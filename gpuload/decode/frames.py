@@ -55,6 +55,8 @@ def array_of(values: Any, declared: pa.DataType | None) -> pa.Array:
                 raise
             values = pa.array(values, declared, from_pandas=True)
     column = _whole(values)
+    if declared is None and pa.types.is_dictionary(column.type):  # pandas fits the codes' width to each call's count
+        declared = pa.dictionary(pa.int32(), column.type.value_type)
     if declared is None or column.type == declared:
         return column
     cast = column.cast(declared)
@@ -62,11 +64,6 @@ def array_of(values: Any, declared: pa.DataType | None) -> pa.Array:
         if pa.types.is_floating(_element(declared)) and _infinities(cast) > _infinities(column):
             raise OverflowError(f"a value is too large for {declared}")
     return cast
-
-
-def is_respelt(found: pa.DataType, kind: pa.DataType) -> bool:
-    """Whether two types differ only as the results of pandas do from call to call: in their categories' codes."""
-    return bool(pa.types.is_dictionary(found) and pa.types.is_dictionary(kind) and found.value_type == kind.value_type)
 
 
 def _whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -1,5 +1,6 @@
 """Calling the user's `transform`, and holding it to the rows that it was given."""
 
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -64,11 +65,9 @@ def _typed(rewrite: Rewrite, values: Any, name: str, piece: Piece) -> pa.Array:
     if rewrite.schema is None or column.type == (kind := rewrite.schema.field(name).type):
         return column
     # Only a type that was inferred from nulls or empty lists may differ: any other cast could change values.
-    if _is_untyped(column.type) or frames.is_respelt(column.type, kind):
-        try:
+    if _is_untyped(column.type):
+        with suppress(pa.ArrowException):
             return column.cast(kind)
-        except pa.ArrowException:
-            pass
     raise DataError(
         f"transform gave column {name!r} as {str(kind)!r} for the first rows, but as {str(column.type)!r} for "
         f"{piece}. Name its type: Transform(fn, schema={{{name!r}: ...}})."

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gpuload.columns.casts import storage
-from gpuload.columns.layout import Dense, Feature, Layout, Lists, SampleNumbers, Sequences
+from gpuload.columns.layout import Dense, Feature, Layout, Lists, SampleNumbers
 from gpuload.decode.blocks import Block
 from gpuload.device.base import Buffer, Device
 from gpuload.pipeline.line import Line
@@ -34,9 +33,7 @@ class Resident:
                         rows.append(start - block.start)
                         sizes.append(stop - start)
         self.line = Line(stretches) if stretches else None
-        self.token_bytes = sum(
-            {storage(o.dtype).itemsize for o in layout.outputs if isinstance(o, Sequences) and o.of == "tokens"}
-        )
+        self.token_bytes = layout.token_bytes
         self.blocks = self.line.blocks if self.line else segments  # those that hold rows
         edges = edges_of(np.array(sizes))
         starts = edges_of(np.array([window.size for window in windows]))

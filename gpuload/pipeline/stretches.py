@@ -34,10 +34,12 @@ class PackedGather(_StretchGather):
         device, size = self._device, storage(output.dtype).itemsize
         rows = self._spans if output.of == "tokens" else self._marks
         table, target = device.upload(Buffer.of(rows)), device.empty(self._slots * self._line.length * size)
-        if output.of == "tokens":
-            self._copy_spans([(table.address, target.address, size, 0, 0)], len(rows) - 1)
-        else:
+        if output.of != "tokens":
             device.kernels.mark(table.address, len(rows) - 1, target.address, int(output.of == "positions"))
+        elif size > self._resident.token_bytes:
+            device.kernels.widen_spans(table.address, len(rows) - 1, target.address)
+        else:
+            self._copy_spans([(table.address, target.address, size, 0, 0)], len(rows) - 1)
         return target
 
 

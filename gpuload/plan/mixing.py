@@ -22,7 +22,7 @@ from gpuload_kernels.samples import SHARE_BITS, portion
 @dataclass(frozen=True, eq=False)
 class Mixture:
     names: tuple[str, ...]  # these three by source
-    weights: tuple[Fraction, ...]
+    weights: tuple[Fraction, ...]  # which add up to 1
     counts: tuple[Ints, ...]  # of each shard's samples
     samples: int  # in an epoch of the mixture
 
@@ -41,6 +41,12 @@ class Mixture:
 
         root = grow([source for source, weight in enumerate(self.weights) if weight])
         return np.array(rows or [(whole, root, root)], np.int64)
+
+    def order_of(self, source: int, order: Order) -> Order:
+        """A seed of its own, or translations would be shuffled alike; and its share of the window, down to a shard."""
+        least = min(int(self.counts[source].max()), order.window)
+        window = max(int(order.window * self.weights[source]), least)
+        return replace(order, seed=key_of("source", order.seed, self.names[source]), window=window)
 
     def taken(self, turns: Ints) -> Ints:
         """For each source, how many of a lane's first `turns` are its own."""
@@ -70,11 +76,7 @@ class Mixer:
     def __init__(self, mixture: Mixture, order: Order, load_samples: int) -> None:
         self._mixture, self._lanes = mixture, order.lanes
         self._sizes = [int(counts.sum()) for counts in mixture.counts]
-        # A seed for each, or sources of one shape, such as translations, would be shuffled alike.
-        self._orders = [
-            readied(replace(order, seed=key_of("source", order.seed, name)), counts, load_samples)
-            for name, counts in zip(mixture.names, mixture.counts, strict=True)
-        ]
+        self._orders = [readied(mixture.order_of(s, order), own, load_samples) for s, own in enumerate(mixture.counts)]
         self._cutters: list[dict[int, Cutter]] = [{} for _ in mixture.names]  # by the source's epoch
 
     def cut(self, runs: Runs) -> tuple[list[Window], Ints, Blend]:

@@ -20,7 +20,6 @@ class Extent(NamedTuple):
     shards: int  # that are not empty
     largest_shard: int
     decoded_bytes: int
-    sources: int = 1  # each of which has windows of its own
 
     def samples_in(self, nbytes: int) -> int:
         return min(max(1, nbytes * self.samples // max(1, self.decoded_bytes)), ENDLESS)
@@ -80,7 +79,8 @@ class OrderOptions:
         if self.window is None:
             window = -(-_AUTO_SHARDS * extent.samples // extent.shards)
             window = min(max(window, extent.samples_in(_AUTO_LEAST)), extent.samples_in(_AUTO_MOST))
-            window = max(window // ((self.lanes or 1) * extent.sources), min(extent.largest_shard, window))
+            if self.lanes:
+                window = max(window // self.lanes, min(extent.largest_shard, window))
         else:
             window = extent.window_samples(self.window)
         return self.lanes or (1 if extent.samples <= window else world_size), window

@@ -119,6 +119,15 @@ def _gather_spans(memory: Memory) -> None:
         _same(read(), expected)
 
 
+def _widen_spans(memory: Memory) -> None:
+    values, firsts, lengths = np.arange(-50, 50) * 2**25, [99, 1, 7, 0], [1, 70, 3, 32]
+    edges, base = np.cumsum([0, *lengths]), memory.put(values, np.int32)
+    target, read = memory.output(edges[-1], np.int64)
+    spans = memory.put(np.transpose([base + 4 * np.array([*firsts, 0]), [*lengths, 0], edges]))
+    memory.kernels.widen_spans(spans, len(lengths), target)
+    _same(read(), np.concatenate([values[first:][:length] for first, length in zip(firsts, lengths, strict=True)]))
+
+
 def _mark(memory: Memory) -> None:
     lengths, numbers = [1, 70, 3, 32, 1], [0, 1, 2, 0, 1]
     marks = memory.put(np.transpose([np.cumsum([0, *lengths]), [*numbers, 0]]))
@@ -242,6 +251,7 @@ CASES: dict[str, Callable[[Memory], None]] = {
     "number": _number,
     "gather_rows": _gather_rows,
     "gather_spans": _gather_spans,
+    "widen_spans": _widen_spans,
     "mark": _mark,
     "unscale": _unscale,
     "encode": _encode,

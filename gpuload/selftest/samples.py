@@ -29,7 +29,7 @@ def source_of(kind: str, data: Dataset) -> tuple[Packed | Windows | Mix, dict[st
         return Windows(some, 3, 2, time="id", static=["vector", "text", "words"]), {"columns": every_kind.COLUMNS}
     if kind == "mix":
         return Mix({"a": (data, 3), "b": (some, 1)}, source_column="source"), {"columns": every_kind.COLUMNS}
-    how: Any = marks | {"dtype": "int32"}
+    how: Any = marks | {"dtype": "int64" if kind == "packed" else "int32"}
     packed, other = Packed(some, "tokens", 9, bos=-1, eos=-2, overlap=1, **how), Packed(data, "tokens", 9, **how)
     return packed if kind == "packed" else Mix({"a": (packed, 1), "b": (other, 2)}), {"columns": _NUMBERS, "fill": 7}
 

@@ -10,7 +10,7 @@ from gpuload_kernels.decimals import nearest_float, power_of_ten
 from gpuload_kernels.hashing import code, hash_bytes, hash_integer
 from gpuload_kernels.jit import cpu_loop, shared
 from gpuload_kernels.memory import pointer, size_of, table_row
-from gpuload_kernels.order import feistel, locate, mark_part, pad, pick, sample_number, span_room
+from gpuload_kernels.order import feistel, locate, mark_part, pad, pick, sample_number, span_room, widen_span
 from gpuload_kernels.simd import SIDE, copy_bytes, prefetch, transpose
 
 _TILE_BYTES = 128 << 10  # of output that is transposed at a time, so that it stays in cache
@@ -331,6 +331,15 @@ def gather_spans(outputs: int, count: int, slots: int) -> None:
             values_at, padding_at, spare = span_room(span, output[t.PAD_LEFT])
             copy_bytes(target + values_at * size, span[t.SPAN_SOURCE], span[t.SPAN_LENGTH] * size)
             pad(output, padding_at, spare, 0, 1)
+
+
+@cpu_loop
+def widen_spans(spans: int, count: int, target: int) -> None:
+    """As `gather_spans` for one output with no padding, from int32 to int64."""
+    for i in range(count):
+        soon = table_row(spans, min(i + 4, count - 1), t.SPAN_FIELDS)
+        _prefetch_all(soon[t.SPAN_SOURCE], min(4 * soon[t.SPAN_LENGTH], 512))
+        widen_span(table_row(spans, i, t.SPAN_FIELDS), target, 0, 1)
 
 
 @cpu_loop

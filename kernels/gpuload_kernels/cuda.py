@@ -19,7 +19,7 @@ from gpuload_kernels.decimals import nearest_float, power_of_ten
 from gpuload_kernels.hashing import code
 from gpuload_kernels.jit import cached, shared
 from gpuload_kernels.memory import SIXTEEN_BYTES, load, pointer, size_of, store, table_row
-from gpuload_kernels.order import feistel, locate, mark_part, pad, pick, sample_number, span_room
+from gpuload_kernels.order import feistel, locate, mark_part, pad, pick, sample_number, span_room, widen_span
 
 THREADS = 256  # a block; a multiple of every team
 MIN_BLOCKS = 128  # a launch; numba warns about smaller grids, and idle blocks cost next to nothing
@@ -249,6 +249,15 @@ def _gather_spans(outputs: int, count: int, slots: int) -> None:
 
 
 @_kernel
+def _widen_spans(spans: int, count: int, target: int) -> None:
+    bits = _team_bits(table_row(spans, count, t.SPAN_FIELDS)[t.SPAN_START] // count)
+    i = cuda.grid(1) >> bits
+    while i < count:
+        widen_span(table_row(spans, i, t.SPAN_FIELDS), target, cuda.grid(1) & ((1 << bits) - 1), 1 << bits)
+        i += cuda.gridsize(1) >> bits
+
+
+@_kernel
 def _mark(marks: int, count: int, target: int, counts_up: int) -> None:
     bits = _team_bits(table_row(marks, count, t.MARK_FIELDS)[t.MARK_START] // count)
     i = cuda.grid(1) >> bits
@@ -302,6 +311,9 @@ class Kernels:
 
     def gather_spans(self, outputs: int, count: int, slots: int) -> None:
         self._launch(_gather_spans, slots * 32, (count, 1), outputs, count, slots)
+
+    def widen_spans(self, spans: int, count: int, target: int) -> None:
+        self._launch(_widen_spans, count * 32, (1, 1), spans, count, target)
 
     def mark(self, marks: int, count: int, *rest: int) -> None:
         self._launch(_mark, count * 32, (1, 1), marks, count, *rest)

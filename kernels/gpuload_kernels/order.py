@@ -110,3 +110,13 @@ def mark_part(part: Any, target: int, counts_up: int, first: int, step: int) -> 
     while first < length:
         out[first] = first if counts_up else number
         first += step
+
+
+@shared
+def widen_span(span: Any, target: int, first: int, step: int) -> None:
+    """Write every `step`th int32 of a span as an int64, beginning with the `first`."""
+    values, out = pointer(span[t.SPAN_SOURCE], np.int32), table_row(target, span[t.SPAN_START], 1)
+    length = span[t.SPAN_LENGTH]
+    while first < length:
+        out[first] = values[first]
+        first += step

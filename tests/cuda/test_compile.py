@@ -22,6 +22,7 @@ BUILDS = [
     ("_encode", (0,) * 2),
     ("_gather_rows", (0,) * 6),
     ("_gather_spans", (0,) * 3),
+    ("_widen_spans", (0,) * 3),
     ("_mark", (0,) * 4),
     *((name, (0, 0, 0, make_cast(*pair, None))) for name in ("_pack_scalars", "_pack_vectors") for pair in PACKS),
 ]

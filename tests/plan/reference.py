@@ -92,13 +92,15 @@ def whose_turn(turn, weights):
 def mixture(sources, shuffle, seed, lanes, window):
     """For a dict from name to (counts, weight), the endless run of (source's name, its epoch, its sample)."""
 
+    weights = {name: Fraction(str(weight)) for name, (_, weight) in sources.items() if weight}
+
     def endless(name, counts):
+        share = max(window * weights[name] // sum(weights.values()), min(max(counts), window))
         for epoch in itertools.count():
-            own = epoch_order(counts, shuffle, key("source", seed, name), epoch, lanes, window, epoch * sum(counts))
+            own = epoch_order(counts, shuffle, key("source", seed, name), epoch, lanes, share, epoch * sum(counts))
             yield from ((name, epoch, sample) for sample in own)
 
     runs = {name: endless(name, counts) for name, (counts, _) in sources.items()}
-    weights = {name: Fraction(str(weight)) for name, (_, weight) in sources.items() if weight}
     return (next(runs[whose_turn(position // lanes, weights)]) for position in itertools.count())
 
 

@@ -79,6 +79,14 @@ def test_shifted_labels_miss_no_token_and_the_tail_is_reported(path):
     assert "3 tokens or rows of the data are in no sample" in str(loader.stats())
 
 
+@pytest.mark.parametrize(("stored", "eos", "fill"), [("int32", 2**31, 0), ("int32", 0, -(2**40)), ("uint32", 0, 0)])
+def test_tokens_that_need_64_bits_keep_them(tmp_path, stored, eos, fill):
+    top = 2 ** (31 + (stored == "uint32")) - 1
+    path = write(tmp_path, {"tokens": pa.array([[top, None]], pa.list_(pa.type_for_alias(stored)))})
+    (batch,) = gl.Loader(gl.Packed(path, "tokens", 3, eos=eos), 1, fill=fill)
+    assert batch["tokens"].tolist() == [[top, fill, eos]]
+
+
 def test_columns_renames_outputs_and_drops_none(path):
     loader = gl.Loader(gl.Packed(path, "tokens", 4, positions="p"), 8, columns={"input_ids": "tokens"})
     assert loader.columns == {"input_ids": ["tokens"], "p": []}
