@@ -9,7 +9,7 @@ import pyarrow as pa
 from gpuload.columns import schema as arrow
 from gpuload.columns.casts import storage
 from gpuload.columns.inputs import Contents
-from gpuload.columns.layout import Dense, Layout, Lists, Numbers, Objects, Output, Path, Sequences, Source, shown
+from gpuload.columns.layout import Dense, Layout, Lists, Numbers, Objects, Output, Sequences, Source, shown
 from gpuload.columns.resolve import Columns, laid_out, named, resolve
 from gpuload.columns.specs import Index, Seed
 from gpuload.errors import ColumnError, DataError, listed
@@ -49,7 +49,7 @@ def windowed(layout: Layout, contents: Contents, length: int, static: Sequence[o
 def check_same_columns(names: Sequence[str], schemas: Sequence[pa.Schema]) -> None:
     """For a Mix that is to deliver every column."""
     for (name, schema), (other, theirs) in itertools.permutations(zip(names, schemas, strict=True), 2):
-        if missing := [column for column in schema.names if column not in theirs.names]:
+        if missing := sorted(set(schema.names) - set(theirs.names)):
             raise DataError(
                 f"The sources of a Mix must match, but {name!r} has the column {listed(missing)} and {other!r} does "
                 "not. Name the columns that they share with columns=."
@@ -59,8 +59,8 @@ def check_same_columns(names: Sequence[str], schemas: Sequence[pa.Schema]) -> No
 def check_match(names: Sequence[str], layouts: Sequence[Layout], schemas: Sequence[pa.Schema]) -> None:
     """One gather serves every source, so their blocks must hold the same things."""
     model, *others = (
-        [(output.key, _described(output, schema)) for output in layout.outputs]
-        for layout, schema in zip(layouts, schemas, strict=True)
+        [(output.key, _described(output, fields)) for output in layout.outputs]
+        for layout, fields in zip(layouts, map(arrow.Fields, schemas), strict=True)
     )
     for name, outputs in zip(names[1:], others, strict=True):
         for ours, theirs in itertools.zip_longest(model, outputs):
@@ -72,7 +72,7 @@ def check_match(names: Sequence[str], layouts: Sequence[Layout], schemas: Sequen
                 )
 
 
-def _described(output: Output, schema: pa.Schema) -> str:
+def _described(output: Output, fields: arrow.Fields) -> str:
     if isinstance(output, Sequences):
         return f"{output.dtype} {output.of}"
     what = [f"windows of {steps}" for steps in output.steps]
@@ -81,14 +81,13 @@ def _described(output: Output, schema: pa.Schema) -> str:
     elif isinstance(output, Numbers):
         what.append(f"lists of {output.dtype}" if isinstance(output, Lists) else output.dtype)
         what += [f"shape {list(output.shape)}"] if isinstance(output, Dense) and output.shape else []
-    members = [_column(source, schema) for source in output.sources]
+    members = [_column(source, fields) for source in output.sources]
     return ", ".join(what) + " from " + ", ".join(members) if members else ""
 
 
-def _column(source: Source, schema: pa.Schema) -> str:
+def _column(source: Source, fields: arrow.Fields) -> str:
     """Times are all integers in a batch, but their units must agree."""
-    path: Path = source.path
-    kind = arrow.Fields(schema).find(path)[1]
+    path, kind = fields.find(source.path)
     element = arrow.plain(kind.value_type) if arrow.is_list(kind) else kind
     unit = f" in {getattr(element, 'unit', element)}" if pa.types.is_temporal(element) else ""
     width = f"[{getattr(kind, 'list_size', '')}]" if source.form == "list" else ""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import gpuload as gl
 from gpuload.plan.order import EpochOrder, Order
 from gpuload.plan.sizing import Bytes, Extent, OrderOptions
+from tests.bucket import Bucket
 from tests.support import ROOT, flat, ids, write_shards
 
 FROZEN = ROOT / "tests/frozen"
@@ -75,3 +77,28 @@ def test_default_lanes_and_windows(shard, lanes, window, expected):
 def test_windows_are_as_even_as_whole_shards_allow():
     lane = EpochOrder(np.full(100, 10), Order(False, 0, 1, 80), 0).lane(0)
     assert sorted(np.diff(lane.edges)) == [70] * 4 + [80] * 9
+
+
+def sources(data):
+    windows = gl.Windows(data, 3, 2, by="group", time="id", max_gap=1)
+    packed = gl.Packed(data, "tokens", 5, bos=1, eos=0, overlap=1)
+    mix = gl.Mix({"a": (data, 0.7), "b": (data.filter([("id", "<", 9)]), 0.25), "c": (data, 0.05)}, source_column="s")
+    return {"windows": windows, "packed": packed, "mix": mix}
+
+
+def two_passes(source, state=None, **options):
+    columns = {"number": gl.Index(), "seed": gl.Seed(), "x": "tokens" if isinstance(source, gl.Packed) else "id"}
+    loader = gl.Loader(source, 4, columns=columns, **options)
+    loader.load_state_dict(state)
+    passes = [[{key: own.tolist() for key, own in batch.items()} for batch in loader] for _ in range(2)]
+    return passes, loader.stats().shards
+
+
+@pytest.mark.parametrize("sample", json.loads((FROZEN / "samples-v1.json").read_text()), ids=lambda s: s["source"])
+def test_other_samples_have_the_same_batches_and_seeds_from_a_version_1_state_index_and_cache(sample, tmp_path):
+    assert two_passes(sources(gl.Dataset(FROZEN / "series"))[sample["source"]], sample["state"])[0] == sample["passes"]
+    bucket, index = Bucket(FROZEN), shutil.copy(FROZEN / "index-cuts-v1", tmp_path)
+    source = sources(gl.Dataset("series", filesystem=bucket, index=index))[sample["source"]]
+    assert (bucket.reads, bucket.listings) == ([], [])
+    cache = shutil.copytree(FROZEN / "cache-cuts-v1", tmp_path / "cache")
+    assert two_passes(source, sample["state"], cache=cache) == (sample["passes"], 0)
