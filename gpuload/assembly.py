@@ -27,6 +27,7 @@ from gpuload.plan.schedule import schedule
 from gpuload.plan.sizing import Extent, Orders
 from gpuload.plan.steps import Place, Stepping, lanes_per_rank
 from gpuload.sources import Sources
+from gpuload.threads import Weak
 
 if TYPE_CHECKING:
     from gpuload.cluster.connection import Cluster
@@ -133,7 +134,7 @@ class Parts:
             tally=tally,
         )
         step = functools.partial(_step, setting.stepping, place)
-        return Pipeline(job, options.collate and Collate(options.collate, workers, step))
+        return Pipeline(job, None if options.collate is None else Collate(Weak(options.collate), workers, step))
 
 
 def _step(stepping: Stepping, start: Place, later: int) -> str:

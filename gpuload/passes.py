@@ -107,6 +107,7 @@ class Passes:
         except Exception as error:  # this is the first use of a GPU
             self._explain_if_out_of_memory(error)
             raise
+        messages += self._parts.sources.cautions()
         if stepping.world_size > 1 and self.cursor.skipped_steps() and not self.cursor.uses_set_epoch:
             messages.append(
                 "The last pass was abandoned, and this one takes the next epoch. Unless every rank did the same, "

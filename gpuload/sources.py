@@ -26,6 +26,8 @@ from gpuload.plan.order import Ints, Order, Span
 from gpuload.plan.sizing import Extent
 from gpuload.plan.state import Identity
 
+_SMALL = 10**7  # bytes of data that cost little however often they are decoded
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
@@ -126,8 +128,18 @@ class Sources:
 
     def size_of(self, piece: Piece) -> float:
         """An estimate of its blocks' bytes."""
-        rows = piece.cut.shards[0].samples / piece.samples if piece.cut else 1
-        return (piece.stop - piece.start) * rows * self.each[piece.source].reading.layout.block_bytes
+        rows = float(piece.stop - piece.start)
+        if cut := piece.cut:
+            rows *= cut.shards[0].samples * max(1, cut.reach / cut.units[0]) / piece.samples
+        return rows * self.each[piece.source].reading.layout.block_bytes
+
+    def cautions(self) -> Iterator[str]:
+        for source in self.used:
+            if isinstance(index := source.index, CutIndex) and index.reading >= 2 and index.rows.decoded_bytes > _SMALL:
+                yield (
+                    f"The row groups are short beside the samples of {index.described}, so each row is decoded and "
+                    f"held about {float(index.reading):.0f} times. Write larger row groups."
+                )
 
 
 def _source(
@@ -141,7 +153,10 @@ def _source(
         where = f"in {listed(files, 3)}" if files else "that the filters, split or table's log keep"
         raise DataError(f"There are no rows {where}, so an epoch has no step. Check the source.")
     if not len(part):
-        raise DataError(f"The data is too short for one sample, so an epoch has no step: {part!r}. Lower the length.")
+        breaks = " Windows stop at each new series, gap and row that filters drop." * isinstance(part, Windows)
+        raise DataError(
+            f"The data is too short for one sample, so an epoch has no step: {part!r}.{breaks} Lower length."
+        )
     rewrite, contents = try_transform(transform, rows) if transform else (None, rows.contents)
     for name in (output.key[0] for output in made):
         if name in ([own.key[0] for own in part._outputs] if isinstance(part, Packed) else contents.schema.names):
@@ -150,6 +165,7 @@ def _source(
     if isinstance(part, Packed):
         tokens = part._outputs[0]
         path = token_column(contents.schema, tokens.sources[0].path)
+        rewrite = rewrite and replace(rewrite, counted=path)
         held = "int32" if narrow else tokens.dtype
         blocks = resolve({tokens.key[0]: Ragged(path, dtype=held)}, contents, fill)
         batches = kinds.packed(columns, [*part._outputs, *made], part._index.form.length)
@@ -159,7 +175,8 @@ def _source(
         if isinstance(part, Windows):
             batches = kinds.windowed(blocks, contents, part._index.form.length, part._static)
 
-    each = rows.extent.samples / len(part)  # rows a sample
+    reading = float(index.reading) if isinstance(index, CutIndex) else 1
+    each = rows.extent.samples * reading / len(part)  # rows a sample
     decoded = blocks.decoded_bytes * rows.rows / len(part)  # filters drop rows after they are decoded
     batches = replace(batches, block_bytes=blocks.block_bytes * each, decoded_bytes=decoded, rewrite=rewrite)
     return Source(index, rows, Reading(replace(blocks, rewrite=rewrite), rows.view, form), batches, contents.schema)

@@ -6,9 +6,11 @@ thread has ended it takes no more.
 
 import functools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
@@ -42,10 +44,10 @@ class Threads:
             self._threads[-1].start()
         return future
 
-    def join(self, seconds: float | None = None) -> None:
+    def join(self, seconds: float | None = None, waits: bool = True) -> None:
         for _ in self._threads:
             self._jobs.put(None)
-        for thread in self._threads:
+        for thread in self._threads if waits else ():
             thread.join(seconds and seconds / len(self._threads))
 
     def _work(self) -> None:
@@ -64,6 +66,21 @@ class Threads:
                 future.set_exception(error)
             finally:
                 del item, future, job  # an idle thread must not keep blocks alive
+
+
+class Weak:
+    """A user's function, as threads hold it. It may be a method of the loader's owner, which must stay droppable."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function: Callable[[], Any] = lambda: function
+        with suppress(TypeError):
+            self._function = weakref.ref(function)
+
+    def __call__(self, given: Any) -> Any:
+        return self._function()(given)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self._function(),)
 
 
 def mapped(name: str, most: int, function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:

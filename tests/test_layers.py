@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = """errors checks threads storage plan device columns decode cluster dataset pipeline
-    world sources options budget assembly passes loader __init__ selftest cli __main__"""
+    world sources options budget assembly passes loader __init__ petastorm selftest cli __main__"""
 
 
 def imports(path):
@@ -31,7 +31,7 @@ def imports(path):
 def test_a_part_imports_only_from_above(part):
     layers = LAYERS.split()
     folder = ROOT / "gpuload" / part
-    for path in folder.glob("*.py") if folder.is_dir() else [folder.with_suffix(".py")]:
+    for path in folder.rglob("*.py") if folder.is_dir() else [folder.with_suffix(".py")]:
         for top, *rest in imports(path):
             if top == "gpuload" and rest not in ([], ["__version__"]):
                 assert layers.index(rest[0]) <= layers.index(part), (path, rest)

@@ -21,8 +21,11 @@ def packed(columns: Columns | None, made: Sequence[Output], length: int) -> Layo
     """A Packed gives only what it makes."""
     names, path = [output.key[0] for output in made], made[0].sources[0].path
     if columns is not None:
-        specs = {key: names[0] if spec == path else spec for key, spec in named(columns).items()}
-        if odd := [spec for spec in specs.values() if not isinstance(spec, Index | Seed) and spec not in names]:
+        specs = {
+            key: names[0] if isinstance(spec, tuple) and spec == path else spec for key, spec in named(columns).items()
+        }
+        others = (spec for spec in specs.values() if not isinstance(spec, Index | Seed))
+        if odd := [spec for spec in others if not (isinstance(spec, str) and spec in names)]:
             raise ColumnError(
                 f"A Packed gives {listed(names)}, Index() and Seed(), and columns can only rename those; got "
                 f"{odd[0]!r}. Its sequences join many rows, so other columns cannot go with them."

@@ -145,6 +145,8 @@ class Rewrite:
     reads: tuple[str, ...]
     read_bytes: float  # a row
     declared: dict[str, pa.DataType]  # the types that results are converted to
+    kept: frozenset[str] = frozenset()  # those of them that are the stored types, which the user has not asked for
+    counted: Path | None = None  # a column whose lists must keep their lengths
     schema: pa.Schema | None = None  # of its results, which the outputs are made from; None in the first call
     version: str | None = None  # for a folder cache: the user's, and what else tells this function from another
 

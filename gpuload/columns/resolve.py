@@ -48,7 +48,7 @@ def resolve(columns: Columns | None, contents: Contents, fill: object, made: Seq
     wanted = dict(named([*contents.schema.names, *by_name] if columns is None else columns))
     for name in [name for name in by_name if not any(isinstance(own, str) and own == name for own in wanted.values())]:
         if name in wanted:
-            raise OptionError(f"columns has an output {name!r}, and the source makes one of that name. Rename either.")
+            raise OptionError(f"The source makes the output {name!r}, so columns can rename it but not define it.")
         wanted[name] = name
     outputs: list[Output] = []
     for key, spec in wanted.items():

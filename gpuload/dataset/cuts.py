@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -53,8 +54,14 @@ class CutIndex:
         return self.cuts.counts
 
     @functools.cached_property
+    def reading(self) -> Fraction:
+        """The units that an epoch loads, with those that shards borrow, over those that there are."""
+        units, loaded = self.cuts.units, np.maximum(self.cuts.units, self.cuts.reaches)[self.counts > 0]
+        return Fraction(int(loaded.sum()), max(1, int(units.sum())))
+
+    @functools.cached_property
     def extent(self) -> Extent:
-        counts, nbytes = self.counts, self.rows.decoded_bytes
+        counts, nbytes = self.counts, int(self.rows.decoded_bytes * self.reading)
         return Extent(int(counts.sum()), int(np.count_nonzero(counts)), int(counts.max(initial=0)), nbytes)
 
     @functools.cached_property
@@ -72,7 +79,13 @@ class CutIndex:
         end = int(units.searchsorted(units[shard] + cuts.reaches[shard]))
         reached = (shard + np.flatnonzero(cuts.units[shard:end])).tolist()
         rows = tuple(map(self.rows.shard, reached))
-        cut = Cut(rows, tuple(cuts.units[reached].tolist()), int(cuts.skips[shard]), int(cuts.leading[shard]))
+        cut = Cut(
+            rows,
+            tuple(cuts.units[reached].tolist()),
+            int(cuts.skips[shard]),
+            int(cuts.leading[shard]),
+            int(cuts.reaches[shard]),
+        )
         start, stop, first = span.piece_start, span.piece_stop, int(samples[shard]) + span.piece_start
         return rows[0]._replace(start=start, stop=stop, first=first, samples=int(self.counts[shard]), cut=cut)
 

@@ -85,7 +85,7 @@ def _weight(name: str, weight: object) -> Fraction:
     wanted = f"The weight of {name!r} must be a finite number, 0 or more; got {weight!r}."
     if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
         raise OptionTypeError(wanted)
-    if not 0 <= float(weight) < math.inf:
+    if not (weight >= 0 and weight < math.inf):  # type: ignore[operator]
         raise OptionError(wanted)
     return Fraction(str(weight))
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,10 @@ from gpuload.errors import DataError
 from gpuload.plan.order import edges_of
 from gpuload.storage.files import File
 from gpuload.storage.footer import Footer
+from gpuload.storage.listing import Listing
 from gpuload.threads import in_parallel
+
+_DELTA = " A Delta table's files have random names, so rewrite it with each series in one file."
 
 
 class _Outline(NamedTuple):
@@ -41,7 +44,7 @@ def count_windows(data: Dataset, form: Sliding) -> Cuts:
         outlines = list(itertools.chain.from_iterable(found))
     else:
         outlines = [_Outline(piece.samples, 0) for piece in shards]
-    joined = np.array(list(_joins(shards, outlines, form, listed)), bool)
+    joined = np.array(list(_joins(shards, outlines, form, index.view, data._catalog.listing)), bool)
     if form.by and shards:
         _check_together(shards, outlines, index.view, form)
 
@@ -85,8 +88,11 @@ def _outlines(view: View, form: Sliding, threads: int, job: tuple[File, list[Pie
     return found
 
 
-def _joins(shards: list[Piece], outlines: list[_Outline], form: Sliding, listed: Sequence[File]) -> Iterator[bool]:
+def _joins(
+    shards: list[Piece], outlines: list[_Outline], form: Sliding, view: View, listing: Listing
+) -> Iterator[bool]:
     """Whether each shard's first run goes on from the shard before."""
+    listed, is_delta = listing.files, listing.table is not None
     places = {file.path: number for number, file in enumerate(listed)}
     present = {shard.file.path for shard in shards}
     yield from [False] * bool(shards)
@@ -94,8 +100,11 @@ def _joins(shards: list[Piece], outlines: list[_Outline], form: Sliding, listed:
         joins, (_, early), (late, _) = before.keys[-1] == after.keys[0], before.times, after.times
         if joins and form.time:
             if late[0] < early[0]:
-                raise unsorted(form, early[0], late[0], f"{shard}, which follows {last}")
+                hint = _DELTA * (is_delta and shard.file != last.file)
+                raise unsorted(form, view, early[0], late[0], f"{shard}, which follows {last}", hint)
             joins = not is_gap(early, late, form)[0]
+        elif joins and is_delta and shard.file != last.file:
+            raise DataError(f"Windows cannot tell whether {shard} follows {last}. Name a column with time=.{_DELTA}")
         between = listed[places[last.file.path] + 1 : places[shard.file.path]]
         # Files that filters have left out break a run, unless they are empty.
         dropped = (sum(Footer(file).rows) for file in between if file.path not in present)

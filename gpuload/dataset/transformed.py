@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib.util
 import json
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
@@ -20,8 +19,10 @@ from gpuload.dataset.index import ShardIndex
 from gpuload.dataset.scans import first_rows, with_vector
 from gpuload.decode import frames
 from gpuload.decode.blocks import Piece
+from gpuload.decode.convert import FAILURES, array_of
 from gpuload.decode.transform import call, rewritten
 from gpuload.errors import OptionError, OptionTypeError, one_line
+from gpuload.threads import Weak
 
 _TRIAL_ROWS, _TRIAL_BYTES = 256, 4 << 20
 _TELLING_ROWS = 16
@@ -69,7 +70,7 @@ def try_transform(transform: Transform, index: ShardIndex) -> tuple[Rewrite, Con
     contents = index.contents
     reads = _reads(transform.reads, contents.schema)
     read_bytes = max(1.0, sum(nbytes for path, nbytes in contents.bytes.items() if path[0] in reads))
-    rewrite = Rewrite(transform.fn, transform.format, reads, read_bytes, _declared(transform.schema))
+    rewrite = Rewrite(Weak(transform.fn), transform.format, reads, read_bytes, _declared(transform.schema))
     if transform.format == "cudf":
         made, result = _guessed(pa.schema(rewrite.declared), contents, read_bytes), None
     else:
@@ -82,18 +83,14 @@ def try_transform(transform: Transform, index: ShardIndex) -> tuple[Rewrite, Con
 
 
 def _keeping_types(rewrite: Rewrite, batch: pa.RecordBatch, piece: Piece) -> Rewrite:
-    """pandas holds lists, decimals and the like as Python objects. Those that come back unchanged keep their types."""
-    table = pa.Table.from_batches([batch])
-    before, after = frames.frame_of(table, "pandas"), call(rewrite, frames.frame_of(table, "pandas"), piece)
-
-    def is_unchanged(name: str) -> bool:
-        with suppress(pickle.PicklingError, TypeError, AttributeError):  # == cannot compare arrays inside dicts
-            return list(map(pickle.dumps, before[name])) == list(map(pickle.dumps, after[name]))
-        return False
-
-    names = [name for name in before.columns[before.dtypes == "object"] if name in after.columns]
-    kept = {name: batch.schema.field(name).type for name in filter(is_unchanged, names)}
-    return replace(rewrite, declared=kept | rewrite.declared)
+    """pandas holds lists, decimals and the like as Python objects. Those that fit their stored types keep them."""
+    given, kept = frames.frame_of(pa.Table.from_batches([batch]), "pandas", piece), {}
+    names = [name for name in given.columns[given.dtypes == "object"] if name not in rewrite.declared]
+    result = call(rewrite, given, piece)
+    for name in (name for name in names if name in result.columns and result[name].dtype == object):
+        with suppress(*FAILURES):
+            kept[name] = array_of(result[name], batch.schema.field(name).type, exact=True).type
+    return replace(rewrite, declared=kept | rewrite.declared, kept=frozenset(kept))
 
 
 def _measured(result: pa.RecordBatch) -> Contents:

@@ -111,7 +111,7 @@ def _gap(given: object, path: Path, kind: pa.DataType) -> float:
         gap = Fraction(_nanoseconds(given, path, kind), _NANOSECONDS[unit])
     if not 0 <= gap < math.inf:
         raise OptionError(f"max_gap must be finite and not negative; got {given!r}. Leave it out to allow any gap.")
-    return float(gap) if pa.types.is_floating(kind) else min(math.floor(gap), 2**64 - 1)
+    return float(min(gap, 1e308)) if pa.types.is_floating(kind) else min(math.floor(gap), 2**64 - 1)
 
 
 def _nanoseconds(given: object, path: Path, kind: pa.DataType) -> int:
@@ -119,7 +119,8 @@ def _nanoseconds(given: object, path: Path, kind: pa.DataType) -> int:
         whole = datetime.timedelta(given.days, given.seconds, given.microseconds) // datetime.timedelta(microseconds=1)
         return 1000 * whole + int(getattr(given, "nanoseconds", 0))
     if isinstance(given, np.timedelta64) and np.datetime_data(given.dtype)[0] not in ("Y", "M", "generic"):
-        return int(given.astype("m8[ns]").astype(np.int64))
+        unit = np.ones((), np.int64).view(given.dtype)
+        return int(given.astype(np.int64)) * int(unit.astype("m8[ns]").astype(np.int64))
     raise OptionTypeError(
         f"Column {shown(path)} is {str(kind)!r}, so max_gap must be a length of time, such as "
         f"datetime.timedelta(hours=1); got {given!r}."

@@ -40,6 +40,7 @@ class Cut(NamedTuple):
     units: tuple[int, ...]  # in each of those
     skip: int  # the units before its first run's first sample
     leading: int  # the samples of that run
+    reach: int  # the units up to its last sample's end
 
 
 class Values(NamedTuple):

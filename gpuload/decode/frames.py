@@ -1,24 +1,30 @@
-"""Arrow tables as the pandas or cuDF frames that a transform asks for, and their columns as Arrow arrays again."""
+"""Arrow tables as the pandas or cuDF frames that a transform asks for."""
 
 import importlib
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gpuload.columns import schema as arrow
 from gpuload.columns.layout import Format
+from gpuload.errors import DataError, one_line
 
 
-def frame_of(table: pa.Table, form: Format) -> Any:
+def frame_of(table: pa.Table, form: Format, where: object) -> Any:
     if form == "arrow":
         return table
     table = table.replace_schema_metadata()  # pandas's own would turn columns into an index
-    library = importlib.import_module(form)
+    library, columns = importlib.import_module(form), {}
     if form == "cudf":
         return library.DataFrame.from_arrow(table)
-    columns = {name: _series(library, column) for name, column in zip(table.column_names, table.columns, strict=True)}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        try:
+            columns[name] = _series(library, column)
+        except (pa.ArrowException, ValueError, OverflowError) as error:
+            raise DataError(
+                f"Column {name!r} has a value in {where} that pandas cannot hold: {one_line(error)!r}. Leave it out "
+                "of the Transform's reads=, or use format='arrow'."
+            ) from error
     return library.DataFrame(columns, copy=True)  # a copy, since Arrow's memory is read-only
 
 
@@ -36,45 +42,8 @@ def names_of(result: Any) -> list[str]:
 
 
 def is_reordered(frame: Any) -> bool:
-    """Whether the index shows the rows 0, 1, 2... in another order. One that was made anew shows nothing."""
-    index = frame.index
-    if index.nlevels > 1 or index.name is not None or index.dtype != np.int64 or index.is_monotonic_increasing:
+    """Whether the index still has the rows' numbers, and not in order. One that was made anew shows nothing."""
+    index = frame.index if frame.index.nlevels == 1 else frame.index.get_level_values(-1)  # as from groupby().apply
+    if index.name is not None or index.dtype != np.int64 or (index.is_monotonic_increasing and index.is_unique):
         return False
-    return bool(index.min() == 0 and index.max() == len(index) - 1 and index.is_unique)
-
-
-def array_of(values: Any, declared: pa.DataType | None) -> pa.Array:
-    """A column of a table or a pandas frame. A cast that would change more than a float's precision raises."""
-    if not isinstance(values, pa.ChunkedArray):
-        if declared is not None and values.dtype == object and not arrow.number_dtype(_element(declared)):
-            return _whole(pa.array(values, declared, from_pandas=True))  # such as maps, which cannot be inferred
-        try:
-            values = pa.array(values, from_pandas=True)
-        except (pa.ArrowException, OverflowError):
-            if declared is None:
-                raise
-            values = pa.array(values, declared, from_pandas=True)
-    column = _whole(values)
-    if declared is None and pa.types.is_dictionary(column.type):  # pandas fits the codes' width to each call's count
-        declared = pa.dictionary(pa.int32(), column.type.value_type)
-    if declared is None or column.type == declared:
-        return column
-    cast = column.cast(declared)
-    with suppress(pa.ArrowNotImplementedError):
-        if pa.types.is_floating(_element(declared)) and _infinities(cast) > _infinities(column):
-            raise OverflowError(f"a value is too large for {declared}")
-    return cast
-
-
-def _whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-
-
-def _element(kind: pa.DataType) -> pa.DataType:
-    return _element(kind.value_type) if arrow.is_list(kind) else kind
-
-
-def _infinities(column: pa.Array) -> int:
-    while arrow.is_list(column.type):
-        column = column.flatten()
-    return int(np.isinf(column.to_numpy(zero_copy_only=False)).sum()) if pa.types.is_floating(column.type) else 0
+    return bool(index.min() >= 0 and index.max() < len(index))

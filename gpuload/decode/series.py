@@ -1,6 +1,7 @@
 """Where a shard's rows break into runs: at a new series, a gap in time, or rows that filters have dropped."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpuload.columns.keys import hashes
 from gpuload.columns.layout import Path, Sliding, shown
-from gpuload.columns.schema import column_at
+from gpuload.columns.schema import Fields, column_at
 from gpuload.decode.blocks import Piece
 from gpuload.decode.rowgroup import RowGroup, View, open_piece
 from gpuload.errors import DataError
@@ -49,7 +50,7 @@ def series_in(piece: Piece, footer: Footer, view: View, form: Sliding) -> Series
                 times = _times(batch, form.time, piece)
                 before = np.concatenate([times[:1] if time is None else time, times[:-1]])
                 for at in np.flatnonzero((times < before) & ~starts)[:1]:
-                    raise unsorted(form, before[at], times[at], str(piece))
+                    raise unsorted(form, view, before[at], times[at], str(piece))
                 starts |= is_gap(before, times, form)
                 time, first_time = times[-1:], times[:1] if first_time is None else first_time
             breaks.append(row + np.flatnonzero(starts))
@@ -62,8 +63,9 @@ def is_gap(before: Any, after: Any, form: Sliding) -> Any:
     """For arrays of times, of which those `after` are not the earlier."""
     if form.max_gap is None:
         return np.zeros(len(after), bool)
-    if after.dtype.kind == "f":
-        return after > before + form.max_gap
+    if after.dtype.kind == "f":  # rounding must not make a gap of a regular step
+        slack = np.spacing(np.maximum(abs(before), abs(after))).astype(np.float64)
+        return after.astype(np.float64) - before > form.max_gap + slack
     return after.astype(np.uint64) - before.astype(np.uint64) > form.max_gap  # this wraps to the true distance
 
 
@@ -72,12 +74,16 @@ def windows_in(rows: Any, form: Sliding) -> Any:
     return np.maximum(0, (rows - form.length) // form.stride + 1)
 
 
-def unsorted(form: Sliding, before: Any, after: Any, where: str) -> DataError:
+def unsorted(form: Sliding, view: View, before: Any, after: Any, where: str, hint: str = "") -> DataError:
     assert form.time
     order = " and then ".join(shown(path) for path in (*form.by, form.time))
-    hint = "" if form.by else " If the data has several series, name their column with by=."
+    times = pa.array(np.array([before, after]))
+    if pa.types.is_temporal(kind := Fields(view.schema).find(form.time)[1]):
+        with suppress(pa.ArrowException):
+            times = times.view(kind).cast(pa.string())
+    hint += "" if form.by else " If the data has several series, name their column with by=."
     return DataError(
-        f"Windows needs sorted rows, but column {shown(form.time)} goes back from {before} to {after} in {where}. "
+        f"Windows needs sorted rows, but column {shown(form.time)} goes back from {times[0]} to {times[1]} in {where}. "
         f"Sort the data by {order}; files are read in order of their paths.{hint}"
     )
 
@@ -113,9 +119,9 @@ def _keys(batch: pa.RecordBatch, paths: tuple[Path, ...]) -> Hashes:
 def _times(batch: pa.RecordBatch, path: Path, piece: Piece) -> Any:
     column = _plain(batch, path)
     times = column.to_numpy(zero_copy_only=False)
-    if column.null_count or (times.dtype.kind == "f" and np.isnan(times).any()):
+    if column.null_count or (times.dtype.kind == "f" and not np.isfinite(times).all()):
         raise DataError(
-            f"Windows needs a time for every row, but column {shown(path)} has a null or NaN in {piece}. Drop such "
-            "rows with filters=."
+            f"Windows needs a time for every row, but column {shown(path)} has a null, NaN or infinity in {piece}. "
+            "Drop such rows with filters=."
         )
-    return times.astype(np.float64) if times.dtype.kind == "f" else times
+    return times

@@ -4,7 +4,6 @@ Nothing is copied to form a sample. The blocks are those of plain rows, and gath
 """
 
 import functools
-import math
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,18 +11,19 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuload.columns.layout import Form, Layout, Packing, Sliding, shown
+from gpuload.columns.layout import Form, Layout, Packing, Sliding
 from gpuload.decode.blocks import RUNS, Block, Cut, Load, Loaded, Piece
 from gpuload.decode.footers import Footers
 from gpuload.decode.load import Clock, HostLoad
 from gpuload.decode.rowgroup import View
 from gpuload.decode.series import series_in, windows_in
+from gpuload.decode.transform import recounted
 from gpuload.device.base import Device
 from gpuload.errors import DataError
 from gpuload.plan.order import Ints, edges_of
 from gpuload.threads import Threads
 
-_SPARE_DOCUMENTS = 8  # a few more cost next to nothing beside opening a row group again
+_SPARE_TOKENS = 4096  # a few more cost next to nothing beside opening a row group again
 
 
 def units_in(block: Block, form: Form) -> int:
@@ -142,7 +142,9 @@ class StretchLoad:
         high = units if to_the_end else min(units, last + form.length)
         reached = self._from(reached, low)
         while (end := reached.first + self._units(reached.blocks)) < high and reached.row < rows.stop:
-            count = math.ceil(min(high - end, high - low) * rows.stop / units) + _SPARE_DOCUMENTS
+            # A block ends near `last`, so that the next piece, which starts there, shares only small ones.
+            wanted = min((last if end < last else high) - end, high - low)
+            count = wanted if isinstance(form, Sliding) else max(1, int(0.9 * wanted * rows.stop / units))
             more = rows._replace(start=reached.row, stop=min(rows.stop, reached.row + count))
             (blocks,) = work.run(self._rows, [more])
             reached = self._from(reached._replace(blocks=reached.blocks + blocks, row=more.stop), low)
@@ -165,7 +167,7 @@ class StretchLoad:
         """The first blocks of a shard that has `units`, with at least `wanted` of them."""
         count, outputs = wanted, range(len(self._layout.outputs))
         if isinstance(self._form, Packing):
-            count = 2 * wanted * rows.stop // units + _SPARE_DOCUMENTS
+            count = (2 * wanted + _SPARE_TOKENS) * rows.stop // units + 1
         while True:
             head = rows._replace(stop=min(rows.stop, count))
             blocks = self._host.blocks(head, outputs, work.clock, work.stop, True)
@@ -182,10 +184,7 @@ class StretchLoad:
     def _miscounted(self, rows: Piece) -> DataError:
         rows.file.check_unchanged()
         if isinstance(self._form, Packing) and self._layout.rewrite:
-            return DataError(
-                f"transform changes the number of tokens in column {shown(self._form.path)} of {rows}. Packed counts "
-                "the stored tokens, so each list must keep its length. Write the changed lists to Parquet first."
-            )
+            return recounted(self._form.path, rows)
         return DataError(
             f"The rows of {rows} are not those that were counted. Make a new Dataset, and delete its index file if "
             "it has one. If that does not help, the file's statistics are wrong: write it again."

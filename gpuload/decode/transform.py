@@ -3,11 +3,14 @@
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from gpuload.columns.layout import Rewrite
+from gpuload.columns import schema as arrow
+from gpuload.columns.layout import Path, Rewrite, shown
 from gpuload.decode import frames
 from gpuload.decode.blocks import Piece
+from gpuload.decode.convert import FAILURES, array_of
 from gpuload.errors import DataError, OptionTypeError, call_blaming, listed, one_line
 
 
@@ -38,26 +41,40 @@ def call(rewrite: Rewrite, given: Any, where: object) -> Any:
     if kind is not pa.Table and frames.is_reordered(result):
         raise DataError(
             f"transform gave the rows of {where} in another order. It must keep their order, since a sample is "
-            "known by its place: end with .sort_index()."
+            "known by its place: restore it with .sort_index(level=-1). If only the index is odd, reset it."
         )
     return result
 
 
 def rewritten(rewrite: Rewrite, batch: pa.RecordBatch, piece: Piece) -> pa.RecordBatch:
     table = pa.Table.from_batches([batch]).select(rewrite.reads)
-    result = call(rewrite, frames.frame_of(table, rewrite.format), piece)
+    result = call(rewrite, frames.frame_of(table, rewrite.format, piece), piece)
     if rewrite.format == "cudf":
         result = result.to_arrow(preserve_index=False)
     names = rewrite.schema.names if rewrite.schema is not None else frames.names_of(result)
-    return pa.RecordBatch.from_arrays([_typed(rewrite, result[name], name, piece) for name in names], names)
+    made = pa.RecordBatch.from_arrays([_typed(rewrite, result[name], name, piece) for name in names], names)
+    if (path := rewrite.counted) and path[0] in rewrite.reads:
+        before, after = (arrow.column_at(own[path[0]], path).value_lengths().fill_null(0) for own in (batch, made))
+        if not np.array_equal(before, after):
+            raise recounted(path, piece)
+    return made
+
+
+def recounted(path: Path, where: object) -> DataError:
+    return DataError(
+        f"transform changes the number of tokens in column {shown(path)} of {where}. Packed counts the stored tokens, "
+        "so each list must keep its length. Write the changed lists to Parquet first."
+    )
 
 
 def _typed(rewrite: Rewrite, values: Any, name: str, piece: Piece) -> pa.Array:
     declared = rewrite.declared.get(name)
     try:
-        column = frames.array_of(values, declared)
-    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        fix = f"Its type is to be {str(declared)!r}" if declared else "Give the Transform a schema= with its type"
+        column = array_of(values, declared, exact=name in rewrite.kept)
+    except FAILURES as error:
+        fix = "Give the Transform a schema= with its type"
+        if declared:
+            fix = f"Its type is to be {str(declared)!r}" + f", as it is stored. {fix}" * (name in rewrite.kept)
         raise DataError(
             f"transform gave values in column {name!r} for {piece} that do not convert. {fix}. pyarrow said: "
             f"{one_line(error)!r}"

@@ -31,7 +31,7 @@ class Collator:
     def __init__(self, job: Job, collate: Collate) -> None:
         self.ready: SimpleQueue[Future[Gathered]] = SimpleQueue()
         self._producer, self._collate, self._device, self._tally = Producer(job), collate, job.device, job.tally
-        self._stopping = False
+        self._stopping, self.idle = False, threading.Event()
         self._room: SimpleQueue[None] = SimpleQueue()  # a semaphore that is safe in a finalizer
         for _ in range(_AHEAD * collate.threads):
             self.taken()
@@ -59,6 +59,7 @@ class Collator:
         self.ready.put(last)
         self._producer.stop()
         threads.join()
+        self.idle.set()
         producer.join()
 
     def _feed(self, threads: Threads) -> None:
@@ -78,12 +79,14 @@ class Collator:
         """This thread is on the loader's stream, where the batch is valid with no fence."""
         start, device = time.perf_counter(), self._device
         with device.stage("collate"):
-            made = call_blaming("collate", self._collate.function, batch, lambda: self._collate.step(number))
-            result, tokens = device.adopt(made)
+            result, tokens = call_blaming("collate", self._made, batch, lambda: self._collate.step(number))
         self._tally.worked("collate", time.perf_counter() - start)
         # The result may be a view of the chunk, so it needs the chunk's fence too.
         fences = [fence for fence in (gathered, device.fence(tokens)) if fence]
         return Gathered([result], [size], functools.partial(_call_all, fences) if fences else None)
+
+    def _made(self, batch: Batch) -> tuple[Any, list[Any]]:
+        return self._device.adopt(self._collate.function(batch))
 
 
 def _call_all(fences: list[Fence]) -> None:

@@ -17,6 +17,7 @@ from gpuload.pipeline.producer import Job, Producer
 T = TypeVar("T")
 
 _STOP_SECONDS = 10  # loads stop within a block; this only bounds a read that the file system never answers
+_COLLATE_SECONDS = 300  # a thread that is still inside torch when Python exits aborts the process
 
 
 class Pipeline:
@@ -70,3 +71,5 @@ def _stop(producer: Producer | Collator, thread: threading.Thread, pid: int) -> 
         # The garbage collector may run this on one of the threads that it would wait for.
         if not threading.current_thread().name.startswith("gpuload-"):
             thread.join(_STOP_SECONDS)
+            if isinstance(producer, Collator):
+                producer.idle.wait(_COLLATE_SECONDS)

@@ -24,6 +24,8 @@ from gpuload.threads import Threads
 
 T = TypeVar("T")
 
+_MOST_SPARE_WINDOWS = 1024
+
 
 @dataclass(frozen=True)
 class Job:
@@ -111,6 +113,7 @@ class Producer:
         """Look one chunk further ahead, if that may start a load."""
         if self._planned and (
             self._store.is_full
+            or self._store.spare_windows > _MOST_SPARE_WINDOWS
             or self._planned_bytes >= self._job.budget
             or self._planned[-1].epoch > self._planned[0].epoch + 1
         ):

@@ -49,6 +49,11 @@ class Store:
         """Whether the windows that are held already reach past the budget."""
         return self._held > self._budget
 
+    @property
+    def spare_windows(self) -> int:
+        """Those that are held beyond one for each piece: a Mix's small source comes round again and again."""
+        return len(self._windows) - len(self._slots)
+
     def hold(self, windows: Iterable[Window]) -> None:
         for window in windows:
             self._holds[window] += 1

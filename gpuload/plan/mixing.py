@@ -18,6 +18,8 @@ from gpuload.plan.steps import Runs
 from gpuload_kernels import tables as t
 from gpuload_kernels.samples import SHARE_BITS, portion
 
+_MOST_WINDOWS = 64  # of one source, in a chunk
+
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
@@ -47,6 +49,11 @@ class Mixture:
         least = min(int(self.counts[source].max()), order.window)
         window = max(int(order.window * self.weights[source]), least)
         return replace(order, seed=key_of("source", order.seed, self.names[source]), window=window)
+
+    def chunk_samples(self, lanes: int) -> int:
+        """A small source has a new window every few samples, and each costs some Python."""
+        each = (max(1, int(own.sum()) // lanes) / weight for own, weight in zip(self.counts, self.weights) if weight)  # noqa: B905
+        return int(_MOST_WINDOWS * min(each))
 
     def taken(self, turns: Ints) -> Ints:
         """For each source, how many of a lane's first `turns` are its own."""

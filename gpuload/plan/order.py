@@ -64,7 +64,7 @@ class EpochOrder:
         self._shards = np.flatnonzero(counts)  # empty shards have no say in the order
         if order.shuffle:
             words = ("shards", order.seed) if order.shuffle == "local" else ("shards", order.seed, epoch)
-            self._shards = self._shards[_permutation(len(self._shards), key_of(*words))]
+            self._shards = self._shards[permutation(len(self._shards), key_of(*words))]
         self._edges = edges_of(counts[self._shards])
         self._lanes: dict[int, Lane] = {}
 
@@ -96,7 +96,7 @@ class EpochOrder:
         stop = start + size + (lane < longer)
         places = np.arange(self._edges.searchsorted(start, "right") - 1, self._edges.searchsorted(stop))
         if self.order.shuffle == "local":
-            places = places[_permutation(len(places), key_of("lane", self.order.seed, self._epoch, lane))]
+            places = places[permutation(len(places), key_of("lane", self.order.seed, self._epoch, lane))]
         firsts, ends = self._edges[places], self._edges[places + 1]
         return self._shards[places], np.maximum(firsts, start) - firsts, np.minimum(ends, stop) - firsts
 
@@ -122,10 +122,12 @@ def expand(repeats: Ints) -> tuple[Ints, Ints]:
 
 
 def key_of(*words: str | int) -> int:
-    return int.from_bytes(hashlib.blake2b(" ".join(map(str, words)).encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(
+        hashlib.blake2b(" ".join(map(str, words)).encode(errors="surrogatepass"), digest_size=8).digest(), "little"
+    )
 
 
-def _permutation(size: int, key: int) -> Ints:
+def permutation(size: int, key: int) -> Ints:
     """range(size) sorted by SplitMix64, which is a bijection: no ties, so every sort gives the same."""
     x = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

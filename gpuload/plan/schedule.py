@@ -47,6 +47,7 @@ def schedule(
         if isinstance(source, Mixture):  # its sources take no notice of its epochs
             cutter = mixer = mixer or Mixer(source, order, load_samples)
             before = epoch * stepping.samples
+            most = max(1, min(most, source.chunk_samples(order.lanes) // stepping.batch_size))
         else:
             cutter, before = Cutter(EpochOrder(source, readied(order, source, load_samples), epoch)), 0
         while left := stepping.count(position):

@@ -153,3 +153,11 @@ def test_a_table_on_s3(tmp_path, s3):
 def test_tables_that_spark_wrote(tmp_path, dataset, name, column, values):
     found = delivered(dataset(shutil.copytree(PUBLIC / "delta" / name, tmp_path / name)))
     assert sorted(found[column], key=str) == values
+
+
+def test_windows_do_not_join_files_whose_order_is_unknown(tmp_path):
+    for start in 0, 5:
+        write_deltalake(tmp_path, pa.table({"s": [start] * 5, "id": range(5)}), mode="append")
+    assert len(gl.Windows(tmp_path, 3, by="s")) == 6
+    with refused(ValueError, "Name a column with time=. A Delta table's files have random names"):
+        gl.Windows(tmp_path, 3)

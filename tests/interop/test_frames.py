@@ -66,6 +66,8 @@ def test_a_stored_index_stays_a_column_and_types_hold_from_call_to_call(tmp_path
     [
         (lambda frame: frame[frame["id"] > 0], "To drop rows, give Dataset filters="),
         (lambda frame: frame.sort_values("x"), "in another order"),
+        (lambda frame: frame.groupby(frame["x"] > 2).apply(lambda own: own), "in another order"),
+        (lambda frame: frame.iloc[[0, 0, 2]], "in another order"),
         (lambda frame: frame["x"], "must return a pandas.DataFrame; it gave Series"),
         (lambda frame: pd.DataFrame(frame.to_numpy()), "name its columns by strings"),
         (lambda frame: frame.assign(y=[1, "a", 2]), "values in column 'y' for row group 0 .* do not convert"),
@@ -74,3 +76,40 @@ def test_a_stored_index_stays_a_column_and_types_hold_from_call_to_call(tmp_path
 def test_a_result_that_does_not_fit_is_an_error(tmp_path, function, message):
     with refused(ValueError, message):
         gl.Loader(write(tmp_path, {"x": [3, 1, 2]}), 3, transform=pandas(function))
+
+
+@pytest.mark.parametrize("changed", [{"w": 50.5}, {"w": 50, "scaled": True}])
+def test_a_stored_type_is_kept_only_while_values_fit_it_exactly(tmp_path, changed):
+    path = write(tmp_path, {"box": [{"w": 10}, {"w": 101}]}, 1)
+    transform = pandas(lambda frame: frame.assign(box=frame["box"].map(lambda own: changed if own["w"] > 99 else own)))
+    with refused(ValueError, "column 'box' for row group 1 .* as it is stored. Give the Transform a schema="):
+        list(gl.Loader(path, 2, transform=transform))
+
+
+def test_changed_vectors_keep_their_shape_and_categories_of_intervals_arrive(tmp_path):
+    path = write(tmp_path, {"v": pa.array([[1, 2]], pa.list_(pa.float32(), 2))})
+    transform = pandas(lambda frame: frame.assign(v=frame["v"].map(lambda v: v / 4), cut=pd.cut(frame["id"], [-1, 5])))
+    (batch,) = gl.Loader(path, 1, transform=transform)
+    assert (batch["v"].tolist(), batch["cut"]["right"].tolist()) == ([[0.25, 0.5]], [5])
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        ({"a": 1.7}, pa.struct({"a": pa.int64()})),
+        ({"a": 1e300}, pa.struct({"a": pa.float32()})),
+        ({"a": 1.0}, pa.struct({"b": pa.float32()})),
+        ([("a", 1.7)], pa.map_(pa.string(), pa.int64())),
+        ("abc", pa.list_(pa.string())),
+    ],
+    ids=str,
+)
+def test_a_nested_value_that_does_not_fit_its_schema_is_an_error(tmp_path, value, kind):
+    transform = pandas(lambda frame: frame.assign(y=pd.Series([value], dtype=object)), schema={"y": kind})
+    with refused(ValueError, "values in column 'y' .* do not convert"):
+        gl.Loader(write(tmp_path, {"x": [1]}), 1, transform=transform)
+
+
+def test_a_value_that_pandas_cannot_hold_names_its_column(tmp_path):
+    with refused(ValueError, "Column 'clock' has a value in row group 0 .* that pandas cannot hold"):
+        gl.Loader(write(tmp_path, {"clock": pa.array([1001], pa.time64("ns"))}), 1, transform=pandas(lambda own: own))

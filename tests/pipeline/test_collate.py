@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 import time
+import weakref
 from concurrent.futures import CancelledError
 
 import pytest
@@ -54,6 +55,19 @@ def test_it_runs_only_a_little_ahead_and_its_threads_end_with_the_loader(data):
     assert len(calls) == 5
     del batches
     eventually(lambda: len(ours()) <= len(before))
+
+
+@pytest.mark.parametrize("option", ["collate", "transform"])
+def test_a_method_of_the_loaders_owner_does_not_keep_it_alive(data, option):
+    class Trainer:
+        def function(self, given):
+            return given
+
+    trainer = Trainer()
+    trainer.loader, gone = gl.Loader(data, 10, **{option: trainer.function}), weakref.ref(trainer)
+    assert len(list(trainer.loader)) == 11
+    del trainer
+    eventually(lambda: gc.collect() is None or gone() is None)
 
 
 def test_an_error_names_the_step_and_nothing_is_skipped(data):

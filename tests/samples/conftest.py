@@ -1,6 +1,6 @@
 import pytest
 
-from gpuload.decode import load
+from gpuload.decode import load, stretches
 
 
 @pytest.fixture
@@ -8,3 +8,4 @@ def small_blocks(monkeypatch):
     """A few rows a block, so that samples cross blocks as they do in large row groups."""
     monkeypatch.setattr(load, "LOAD_BYTES", 100)
     monkeypatch.setattr(load, "_COLUMN_BYTES", 1)
+    monkeypatch.setattr(stretches, "_SPARE_TOKENS", 0)

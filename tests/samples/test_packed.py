@@ -129,6 +129,13 @@ def test_a_row_group_larger_than_the_window_is_read_once(tmp_path, monkeypatch, 
     assert len(opened) <= 2  # the second is for the next epoch
 
 
+def test_the_pieces_of_a_large_row_group_share_few_tokens(tmp_path):
+    path = write(tmp_path, {"tokens": pa.array([[1] * 100] * 4000, pa.list_(pa.int32()))})
+    loader = gl.Loader(gl.Packed(path, "tokens", 500), 10, shuffle_window=100, cache=tmp_path / "cache")
+    assert len(list(loader)) == 80
+    assert 1_600_000 < loader.stats().cache_bytes < 1_750_000
+
+
 def test_a_folder_cache_notices_a_change_in_borrowed_rows(tmp_path):
     def epoch():
         loader = gl.Loader(gl.Packed(tmp_path / "data", "tokens", 4), 9, cache=tmp_path / "cache")
@@ -146,6 +153,11 @@ def test_a_transform_may_change_tokens_but_not_their_number(path):
         lists = table["tokens"].combine_chunks()
         return pa.table({"tokens": pa.ListArray.from_arrays(lists.offsets, pc.multiply(lists.values, 2))})
 
+    def swapped(table):  # which keeps the total
+        return table.take(list(reversed(range(len(table)))))
+
+    with refused(ValueError, "transform changes the number of tokens"):
+        list(gl.Loader(gl.Packed(write_at(path.with_name("b"), {"t": [[1], [2, 3]]}), "t", 1), 1, transform=swapped))
     source = gl.Packed(path, "tokens", 6)
     assert next(iter(gl.Loader(source, 1, transform=doubled)))["tokens"].tolist() == [[2, 4, 6, 8, 10, 12]]
     with refused(ValueError, "transform changes the number of tokens in column 'tokens' of row group 0"):

@@ -139,6 +139,23 @@ def test_a_gap_is_measured_in_the_columns_unit(tmp_path, kind, step, gap):
         assert starts(gl.Windows(path, 2, time="time", max_gap=gap)) == [0, 2]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_makes_no_gap_of_a_regular_step(tmp_path, dtype):
+    path = write(tmp_path, {"time": np.delete(np.arange(-5000, 5000) / 100, 7000).astype(dtype)}, 3000)
+    assert len(gl.Windows(path, 2, time="time", max_gap=0.01)) == 9997
+
+
+def test_an_error_shows_times_as_times(tmp_path):
+    with refused(ValueError, "goes back from 1970-01-03 to 1970-01-02"):
+        gl.Windows(write(tmp_path, {"day": pa.array([2, 1], pa.date32())}), 2, time="day")
+
+
+def test_rows_that_short_row_groups_borrow_count_as_memory(tmp_path):
+    path = write(tmp_path, {"x": pa.FixedSizeListArray.from_arrays(np.zeros(3_000_000, np.float32), 1000)}, 30)
+    with pytest.warns(gl.LoaderWarning, match="held about 10 times"), refused(MemoryError, "windows take about 120MB"):
+        next(iter(gl.Loader(gl.Windows(path, 300), 2, shuffle=True, memory_limit="50MB")))
+
+
 def test_partitions_tell_series_apart_and_one_that_is_filtered_out_breaks_a_run(tmp_path):
     for day in range(4):
         write_at(tmp_path / f"day={day}/a.parquet", {"id": [2 * day, 2 * day + 1]})
@@ -158,8 +175,8 @@ def test_several_columns_may_name_a_series(tmp_path):
     [
         ({"s": list("aaab"), "t": [1, 3, 2, 0]}, "'t' goes back from 3 to 2 in row group .* by 's' and then 't'"),
         ({"s": list("aabba"), "t": range(5)}, "the series in which 's' is 'a' begins (twice in|in row group 0 of)"),
-        ({"s": list("aaa"), "t": [1, None, 2]}, "'t' has a null or NaN in row group"),
-        ({"s": list("aaa"), "t": [1, np.nan, 2]}, "'t' has a null or NaN in row group"),
+        ({"s": list("aaa"), "t": [1, None, 2]}, "'t' has a null, NaN or infinity in row group"),
+        ({"s": list("aaa"), "t": [1, np.nan, 2]}, "'t' has a null, NaN or infinity in row group"),
     ],
 )
 def test_unsorted_input_is_an_error(tmp_path, table, message, rows):

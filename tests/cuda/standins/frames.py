@@ -49,7 +49,7 @@ def install(patch, machine):
             return Series(pa.compute.add(to_arrow(self.column), to_arrow(other.column)))
 
     class DataFrame(dict):
-        index = SimpleNamespace(nlevels=1, name=None, dtype=np.int64, is_monotonic_increasing=True)
+        index = SimpleNamespace(nlevels=1, name=None, dtype=np.int64, is_monotonic_increasing=True, is_unique=True)
         columns = property(list)
 
         @classmethod
