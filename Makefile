@@ -1,7 +1,7 @@
 # Each target installs what it needs into a virtual environment in this folder.
 PYTHON ?= python3
 
-.PHONY: demo test test-heavy test-cudf bench
+.PHONY: demo test test-heavy test-cudf test-petastorm bench compare-petastorm
 
 demo: .venv/ready
 	.venv/bin/python examples/train_clicks.py
@@ -21,6 +21,13 @@ test-heavy: .venv-cuda/ready
 test-cudf: .venv-cudf/ready
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-cudf/numba .venv-cudf/bin/pytest -q tests/cuda --with-cudf
 
+# It needs Java 17 or later.
+test-petastorm: .venv-petastorm/ready
+	.venv-petastorm/bin/pytest -q tests/petastorm
+
+compare-petastorm: .venv-petastorm/ready .venv-original/ready
+	.venv-petastorm/bin/python -m benchmarks.petastorm .venv-original/bin/python
+
 bench: .venv/ready
 	.venv/bin/python -m pip install -q -e ".[s3]"
 	.venv/bin/python -m benchmarks
@@ -29,7 +36,10 @@ bench: .venv/ready
 .venv-cuda/ready: INSTALL = -e ".[cuda13,s3,http,hf,delta]" --group heavy
 .venv-cuda/ready: ALONE = torchrec==1.8.0
 .venv-cudf/ready: INSTALL = -e ".[cuda13]" --group cudf
-.venv/ready .venv-cuda/ready .venv-cudf/ready: pyproject.toml
+.venv-petastorm/ready: INSTALL = -e ".[petastorm]" --group spark-and-tensorflow
+.venv-original/ready: INSTALL = --group petastorm-itself
+.venv-original/ready: ALONE = petastorm==0.13.1
+.venv/ready .venv-cuda/ready .venv-cudf/ready .venv-petastorm/ready .venv-original/ready: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit("gpuload needs Python 3.11 or later: try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q "pip>=25.1"

@@ -1,7 +1,7 @@
 """Parquet to shuffled PyTorch tensors, on the GPU or the CPU, with exact restarts.
 
-The names below and `gpuload.cluster.launch` are the public interface. Other submodules are internal, and any
-release may change them.
+The names below, `gpuload.cluster.launch` and `gpuload.petastorm` are the public interface. Other submodules are
+internal, and any release may change them.
 """
 
 import importlib

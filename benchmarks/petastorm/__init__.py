@@ -1,0 +1,1 @@
+"""The same programs on Petastorm itself and on gpuload.petastorm."""

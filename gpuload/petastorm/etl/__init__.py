@@ -1,0 +1,1 @@
+"""Writing and reading `_common_metadata`: the schema, and indexes of row groups."""

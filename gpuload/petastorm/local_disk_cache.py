@@ -1,0 +1,64 @@
+"""A reader's cache on a local disk: gpuload's folder cache, holding the columns as they are decoded from Parquet."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from gpuload import checks
+from gpuload.decode.blocks import Block, Piece, size_of
+from gpuload.decode.rowgroup import View
+from gpuload.device.cpu import CpuDevice
+from gpuload.errors import OptionError
+from gpuload.pipeline import entries
+from gpuload.pipeline.folder import FolderCache, stored_in
+from gpuload.storage.files import File
+
+
+class LocalDiskCache:
+    """`reader.cache`. With `cleanup`, the end of the reader's `with` block deletes its entries, and no other file."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        size_limit_bytes: int | None,
+        expected_row_size_bytes: int | None,
+        shards: int = 6,
+        cleanup: bool = False,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+            raise OptionError(f"cache_type='local-disk' needs a local folder as cache_location; got {path!r}.")
+        self._path, self._cleanup = os.path.abspath(os.path.expanduser(path)), cleanup
+        self._limit = None if size_limit_bytes is None else checks.whole("cache_size_limit", int(size_limit_bytes), 1)
+        self._recipe, self._files = "", list[File]()
+
+    def cleanup(self) -> None:
+        """Delete this reader's entries."""
+        keys = {entries.file_key(self._recipe, file) for file in self._files}
+        for entry in stored_in(self._path):
+            if entry.file_key in keys:
+                entry.path.unlink(missing_ok=True)
+
+    def _serve(self, view: View, names: Sequence[str], files: list[File]) -> None:
+        self._recipe, self._files = repr(["petastorm", [(name, str(view.types[name])) for name in names]]), files
+
+    @functools.cached_property
+    def _folder(self) -> FolderCache:
+        folder = FolderCache(self._path, [self._recipe], [self._files])
+        folder.limit = self._limit or folder.default_limit()
+        return folder
+
+    def _get(self, piece: Piece, names: Sequence[str]) -> dict[str, pa.Array] | None:
+        blocks = self._folder.get(piece, CpuDevice())
+        return dict(zip(names, blocks[0].objects.values(), strict=True)) if blocks else None
+
+    def _put(self, piece: Piece, columns: list[pa.Array]) -> None:
+        blocks = [Block(piece, 0, piece.samples, {}, dict(enumerate(columns)))]
+        if self._folder.has_room(size_of(blocks)):
+            self._folder.put(piece, blocks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_folder"}

@@ -1,0 +1,151 @@
+"""Predicates: which rows a reader gives."""
+
+import hashlib
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuload.errors import OptionError, OptionTypeError
+
+
+class PredicateBase(ABC):
+    """`do_include` is given a row's dict by `make_reader`, and a DataFrame by `make_batch_reader`."""
+
+    @abstractmethod
+    def get_fields(self) -> set[str]: ...
+
+    @abstractmethod
+    def do_include(self, values: Any) -> Any: ...
+
+    def _is_by_row(self) -> bool:
+        """Whether either reader can give it single rows, whose values pandas has had no chance to change."""
+        return False
+
+
+class _OfOneField(PredicateBase):
+    def __init__(self, field: str) -> None:
+        self._predicate_field = field
+
+    def get_fields(self) -> set[str]:
+        return {self._predicate_field}
+
+    def do_include(self, values: Any) -> Any:
+        value = values[self._predicate_field]
+        if isinstance(values, Mapping):
+            return self._holds(value)
+        return type(value)([self._holds(own) for own in value.to_numpy()], index=value.index, dtype=bool)
+
+    def _is_by_row(self) -> bool:
+        return type(self).do_include is _OfOneField.do_include
+
+    @abstractmethod
+    def _holds(self, value: Any) -> bool: ...
+
+
+class in_set(_OfOneField):
+    """Rows whose value is one of these."""
+
+    def __init__(self, inclusion_values: Iterable[Any], predicate_field: str) -> None:
+        super().__init__(predicate_field)
+        self._inclusion_values = set(inclusion_values)
+
+    def _holds(self, value: Any) -> bool:
+        return value in self._inclusion_values
+
+
+class in_intersection(_OfOneField):
+    """Rows whose list has one of these values."""
+
+    def __init__(self, inclusion_values: Iterable[Any], _predicate_field: str) -> None:
+        super().__init__(_predicate_field)
+        self._inclusion_values = set(inclusion_values)
+
+    def _holds(self, value: Any) -> bool:
+        if not isinstance(value, Iterable | None):
+            raise OptionTypeError(f"in_intersection takes a field of lists, and {self._predicate_field!r} has scalars.")
+        return value is not None and not self._inclusion_values.isdisjoint(np.asarray(value).ravel().tolist())
+
+
+class in_pseudorandom_split(_OfOneField):
+    """The rows of part `subset_index`, by a hash of the field. Each row is in the part that Petastorm put it in."""
+
+    def __init__(self, fraction_list: Sequence[float], subset_index: int, predicate_field: str) -> None:
+        if not -len(fraction_list) <= subset_index < len(fraction_list):
+            raise OptionError(f"subset_index={subset_index} is out of range for {len(fraction_list)} fractions.")
+        super().__init__(predicate_field)
+        # Added one by one, as `sum` did before Python 3.12.
+        highs = list(itertools.accumulate(fraction_list))
+        self._low, self._high = (own[subset_index] * (sys.maxsize - 1) for own in ([0, *highs[:-1]], highs))
+
+    def _holds(self, value: Any) -> bool:
+        digest = hashlib.md5(_as_text(value).encode(), usedforsecurity=False).digest()
+        return self._low <= int.from_bytes(digest) % sys.maxsize < self._high
+
+
+def _as_text(value: Any) -> str:
+    """`str`, as NumPy 1 had it. From 2.3 on it writes a float32 of a million with an exponent."""
+    if isinstance(value, np.float32 | np.float16) and 1 <= abs(float(value)) < 1e16:
+        return np.format_float_positional(value, trim="0")
+    return str(value)
+
+
+class in_lambda(PredicateBase):
+    """Rows for which `predicate_func` of the fields' values, and then of any `state_arg`, is true."""
+
+    def __init__(self, predicate_fields: list[str], predicate_func: Callable[..., Any], state_arg: Any = None) -> None:
+        if not isinstance(predicate_fields, list):
+            raise OptionTypeError(f"predicate_fields must be a list of names; got {predicate_fields!r}.")
+        self._predicate_fields, self._predicate_func, self._state_arg = predicate_fields, predicate_func, state_arg
+
+    def get_fields(self) -> set[str]:
+        return set(self._predicate_fields)
+
+    def do_include(self, values: Any) -> Any:
+        state = [] if self._state_arg is None else [self._state_arg]
+        return self._predicate_func(*(values[name] for name in self._predicate_fields), *state)
+
+
+class in_negate(PredicateBase):
+    """The rows that `predicate` leaves out."""
+
+    def __init__(self, predicate: PredicateBase) -> None:
+        (self._predicate,) = _checked([predicate])
+
+    def get_fields(self) -> set[str]:
+        return self._predicate.get_fields()
+
+    def do_include(self, values: Any) -> Any:
+        verdict = self._predicate.do_include(values)
+        return not verdict if isinstance(values, Mapping) else np.logical_not(verdict)
+
+    def _is_by_row(self) -> bool:
+        return self._predicate._is_by_row()
+
+
+class in_reduce(PredicateBase):
+    """Rows for which `reduce_func`, such as `all` or `any`, of the list of the predicates' verdicts is true."""
+
+    def __init__(self, predicate_list: Sequence[PredicateBase], reduce_func: Callable[[list[Any]], Any]) -> None:
+        self._predicate_list, self._reduce_func = _checked(predicate_list), reduce_func
+
+    def get_fields(self) -> set[str]:
+        return {name for predicate in self._predicate_list for name in predicate.get_fields()}
+
+    def do_include(self, values: Any) -> Any:
+        verdicts = [predicate.do_include(values) for predicate in self._predicate_list]
+        if not isinstance(values, Mapping) and self._reduce_func in (all, any):
+            return (np.all if self._reduce_func is all else np.any)(verdicts, axis=0)
+        return self._reduce_func(verdicts)
+
+    def _is_by_row(self) -> bool:
+        return all(predicate._is_by_row() for predicate in self._predicate_list)
+
+
+def _checked(predicates: Sequence[Any]) -> list[PredicateBase]:
+    if odd := [predicate for predicate in predicates if not isinstance(predicate, PredicateBase)]:
+        raise OptionTypeError(f"A predicate must derive from PredicateBase, as in_lambda(...) does; got {odd[0]!r}.")
+    return list(predicates)

@@ -1,0 +1,9 @@
+"""From a Spark DataFrame to batches, by way of Parquet in a cache folder."""
+
+from gpuload.petastorm.spark.spark_dataset_converter import (
+    SparkDatasetConverter,
+    make_spark_converter,
+    register_delete_dir_handler,
+)
+
+__all__ = ["SparkDatasetConverter", "make_spark_converter", "register_delete_dir_handler"]
