@@ -1,7 +1,7 @@
 # Each target installs what it needs into a virtual environment in this folder.
 PYTHON ?= python3
 
-.PHONY: demo test test-heavy test-cudf test-petastorm bench compare-petastorm
+.PHONY: demo test test-heavy test-cudf test-petastorm bench compare compare-petastorm
 
 demo: .venv/ready
 	.venv/bin/python examples/train_clicks.py
@@ -25,6 +25,9 @@ test-cudf: .venv-cudf/ready
 test-petastorm: .venv-petastorm/ready
 	.venv-petastorm/bin/pytest -q tests/petastorm
 
+compare: .venv-peers/ready .venv-original/ready .venv-merlin/ready
+	.venv-peers/bin/python -m benchmarks.peers
+
 compare-petastorm: .venv-petastorm/ready .venv-original/ready
 	.venv-petastorm/bin/python -m benchmarks.petastorm .venv-original/bin/python
 
@@ -39,10 +42,17 @@ bench: .venv/ready
 .venv-petastorm/ready: INSTALL = -e ".[petastorm]" --group spark-and-tensorflow
 .venv-original/ready: INSTALL = --group petastorm-itself
 .venv-original/ready: ALONE = petastorm==0.13.1
-.venv/ready .venv-cuda/ready .venv-cudf/ready .venv-petastorm/ready .venv-original/ready: pyproject.toml
+.venv-peers/ready: INSTALL = -e ".[polars]" --group peers
+.venv-peers/ready: ALONE = litdata==0.2.76
+.venv-merlin/ready: INSTALL = --group merlin
+.venv-merlin/ready: ALONE = merlin-core==23.8.0 merlin-dataloader==23.8.0
+# Later ones refuse Merlin's source archive, whose extras name URLs.
+.venv-merlin/ready: PIP = pip==25.1.*
+PIP = pip>=25.1
+$(patsubst %,.venv%/ready,-cuda -cudf -petastorm -original -peers -merlin) .venv/ready: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit("gpuload needs Python 3.11 or later: try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q "pip>=25.1"
+	$(@D)/bin/python -m pip install -q "$(PIP)"
 	$(@D)/bin/python -m pip install -q $(INSTALL)
 	$(if $(ALONE),$(@D)/bin/python -m pip install -q --no-deps $(ALONE))
 	touch $@

@@ -11,18 +11,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import jobs, memory, plans, samples, startup, throughput, workloads
+from benchmarks import accuracy, handover, jobs, memory, plans, samples, startup, throughput, workloads
 from benchmarks.gpu import epochs, stages
 
 CPU_SUITES = {
     "throughput": throughput.measure,
     "cached": throughput.measure_cached,
+    "waits": handover.measure_waits,
+    "tensors": handover.measure_tensors,
     "folder": throughput.measure_folder,
     "stores": lambda *args: importlib.import_module("benchmarks.stores").measure(*args),  # these need s3fs
     "samples": samples.measure,
     "images": lambda *args: importlib.import_module("benchmarks.images").measure(*args),  # and this Pillow
     "memory": memory.measure,
     "startup": startup.measure,
+    "accuracy": accuracy.measure,
     "plans": plans.measure,
     "dask": lambda *args: importlib.import_module("benchmarks.feeding").measure(*args),  # the GPU's need no Dask
 }
@@ -48,7 +51,7 @@ def main() -> int:
             parser.error("these suites need a GPU, and torch sees none")
         print(f"{torch.cuda.get_device_name()}, with {len(os.sched_getaffinity(0))} cores")
     else:  # gpuload also plans and delivers beside its workers; on spare cores that would be an unfair advantage
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: jobs.THREADS])
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: workloads.THREADS])
     versions = {name: str(sys.modules[name].__version__) for name in ("gpuload", "pyarrow", "numba", "numpy", "torch")}
     print(f"Python {platform.python_version()},", ", ".join(map(" ".join, versions.items())))
     folders = {name: workloads.write(name, args.data.resolve()) for name in args.workloads}

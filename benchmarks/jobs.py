@@ -10,10 +10,8 @@ import pyarrow.parquet as pq
 import torch
 
 import gpuload as gl
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import THREADS, WINDOW_GROUPS, WORKLOADS
 
-THREADS = 2
-WINDOW_GROUPS = 8
 FEATURES: dict[str, dict[str, Any]] = {
     "clicks": {"dense": gl.Stack("dense_*"), "cat": gl.Stack("cat_*")},
     "tokens": {"input_ids": gl.Padded("input_ids")},
@@ -22,16 +20,17 @@ FEATURES: dict[str, dict[str, Any]] = {
 }
 
 
-def loader(name: str, source: gl.Dataset | gl.Mix | Path, **options: Any) -> gl.Loader:
+def loader(name: str, source: gl.Dataset | gl.Mix | Path | list[str], **options: Any) -> gl.Loader:
     workload = WORKLOADS[name]
     job = {
+        "batch_size": workload.batch_size,
         "columns": {"id": "id", "label": "label", **FEATURES[name]},
         "shuffle": True,
         "shuffle_window": WINDOW_GROUPS * workload.rows_per_group,
         "workers": THREADS,
         "device": "cpu",
     }
-    return gl.Loader(source, workload.batch_size, **job | options)
+    return gl.Loader(source, **job | options)
 
 
 def windows_loader(folder: Path, windowed: bool, **options: Any) -> gl.Loader:
