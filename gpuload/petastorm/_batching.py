@@ -107,9 +107,9 @@ def _split(column: Any, sizes: list[int]) -> Sequence[Any]:
 
 
 def _finished(batch: Columns) -> Columns:
-    if np.ndarray in set(map(type, batch.values())):
-        return {
-            name: ValueList(own.tolist() if own.dtype.kind in "OU" else own) if isinstance(own, np.ndarray) else own
-            for name, own in batch.items()
-        }
-    return batch
+    def listed(own: Any) -> Any:
+        if not isinstance(own, np.ndarray) or own.dtype.kind in "biufc":  # a transform_fn may leave numbers as arrays
+            return own
+        return ValueList(own.tolist() if own.dtype.kind in "OU" else own)
+
+    return {name: listed(own) for name, own in batch.items()} if np.ndarray in set(map(type, batch.values())) else batch

@@ -23,13 +23,14 @@ _NUMPY = "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float3
 _NUMPY += "bytes_ datetime64 timedelta64 object_ longlong ulonglong"
 # In the spellings that Petastorm on NumPy 1 can read. Older and newer ones come after them.
 TYPES: dict[str, Any] = {f"numpy {name}": getattr(np, name) for name in _NUMPY.split()} | {"decimal Decimal": Decimal}
-TYPES |= {f"builtins {kind.__name__}": kind for kind in (bool, int, float, str, bytes)}
+TYPES |= {f"builtins {kind.__name__}": kind for kind in (bool, int, float, str, bytes, object)}
 TYPES |= {"numpy string_": np.bytes_, "numpy unicode_": np.str_, "numpy bool": np.bool_}
 TYPES |= {"builtins unicode": str, "builtins long": int}
 
 _PLAIN_SPARK = "Binary Boolean Byte Date Double Float Integer Long Null Short String Timestamp TimestampNTZ"
 SPARK_TYPES = dict.fromkeys((f"{name}Type" for name in _PLAIN_SPARK.split()), tuple[str, ...]())
 SPARK_TYPES |= {"DecimalType": ("precision", "scale"), "ArrayType": ("elementType", "containsNull")}
+SPARK_TYPES |= dict.fromkeys(("CharType", "VarcharType"), ("length",))
 CODECS = ("ScalarCodec", "NdarrayCodec", "CompressedNdarrayCodec", "CompressedImageCodec")
 
 _ALLOWED = {
@@ -39,7 +40,7 @@ _ALLOWED = {
     *("petastorm.unischema Unischema", "petastorm.unischema UnischemaField", "pyspark.serializers _restore"),
     *(f"petastorm.etl.rowgroup_indexers {name}" for name in ("SingleFieldIndexer", "FieldNotNullIndexer")),
     *("numpy dtype", "numpy.core.multiarray scalar", "collections OrderedDict", "collections defaultdict"),
-    *("copyreg _reconstructor", "builtins object", "builtins set", "builtins tuple", "_codecs encode"),
+    *("copyreg _reconstructor", "builtins set", "builtins tuple", "_codecs encode"),
 }
 _MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "numpy._core.multiarray": "numpy.core.multiarray"}
 _OLD_PACKAGES = ("av.ml.dataset_toolkit.", "av.experimental.deepdrive.dataset_toolkit.")

@@ -24,13 +24,11 @@ def as_array(column: pa.Array, name: str, where: object) -> Any:
     if _is_number(kind := column.type):
         return _numbers(column, name, where)
     if types.is_timestamp(kind) or types.is_duration(kind):
-        with suppress(pa.ArrowInvalid):  # after the year 2262 they keep their unit
-            column = column.cast(pa.timestamp("ns", kind.tz) if types.is_timestamp(kind) else pa.duration("ns"))
-        return column.to_numpy(zero_copy_only=False, writable=True)
+        return in_nanoseconds(column).to_numpy(zero_copy_only=False, writable=True)
     if _is_flat_list(kind):
         lengths = column.value_lengths().fill_null(0).to_numpy()
         if column.null_count or lengths.min() != lengths.max():
-            return objects(_lists(column, name, where))
+            return objects(_cut(_elements(column, name, where), column))
         return _elements(column, name, where).reshape(len(column), lengths[0])
     # NumPy's strings have no null, and lose trailing NULs.
     if arrow.is_text(kind) and not column.null_count and not pc.any(pc.ends_with(column, "\0")).as_py():
@@ -44,13 +42,24 @@ def as_values(column: pa.Array, field: UnischemaField, where: object) -> list[An
     if field.codec is None or type(field.codec) is ScalarCodec:
         is_numpy = isinstance(wanted, type) and issubclass(wanted, np.number | np.bool_ | np.datetime64)
         if _is_flat_list(column.type):
-            return _lists(column, field.name, where)
+            flat = _plain(column.flatten())
+            is_cast = is_numpy and _is_number(flat.type) and not flat.null_count
+            cast = _scalars(flat, field, where) if is_cast else None
+            return _cut(_elements(column, field.name, where) if cast is None else cast, column)
         if is_numpy and (values := _scalars(column, field, where)) is not None:
             found, nulls = list(values), () if types.is_floating(column.type) else column.is_null()
             for row in np.flatnonzero(nulls).tolist() if column.null_count else ():
                 found[row] = None
             return found
     return _decoded(column.to_pylist(), field, where)
+
+
+def in_nanoseconds(column: pa.Array) -> pa.Array:
+    """If it has times. After the year 2262 they keep their unit."""
+    if types.is_timestamp(kind := column.type) or types.is_duration(kind):
+        with suppress(pa.ArrowInvalid):
+            return column.cast(pa.timestamp("ns", kind.tz) if types.is_timestamp(kind) else pa.duration("ns"))
+    return column
 
 
 def objects(values: list[Any]) -> Any:
@@ -100,8 +109,8 @@ def _elements(column: pa.Array, name: str, where: object) -> Any:
     return objects(flat.to_pylist()) if arrow.is_text(flat.type) else as_array(flat, name, where)
 
 
-def _lists(column: pa.Array, name: str, where: object) -> list[Any]:
-    flat, lengths = _elements(column, name, where), column.value_lengths().to_pylist()
+def _cut(flat: Any, lists: pa.Array) -> list[Any]:
+    lengths = lists.value_lengths().to_pylist()
     stops = itertools.accumulate(length or 0 for length in lengths)
     return [None if length is None else flat[stop - length : stop] for length, stop in zip(lengths, stops, strict=True)]
 

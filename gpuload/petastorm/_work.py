@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from gpuload.columns import schema as arrow
 from gpuload.decode.blocks import Piece
 from gpuload.decode.footers import Footers
 from gpuload.decode.rowgroup import View, open_piece
 from gpuload.errors import DataError, OptionTypeError, call_blaming, listed, one_line
-from gpuload.petastorm._values import as_array, as_values, check_exact, objects
+from gpuload.petastorm._values import as_array, as_values, check_exact, in_nanoseconds, objects
 from gpuload.petastorm.codecs import _needed
 from gpuload.petastorm.local_disk_cache import LocalDiskCache
 from gpuload.petastorm.ngram import NGram
@@ -93,18 +94,22 @@ class Work:
 
     def _verdicts(self, columns: Columns, piece: Piece) -> Any:
         assert self.predicate
-        include, names = self.predicate.do_include, sorted(self.predicate.get_fields())
-        if self.batched and not self.predicate._is_by_row():
-            given = _frame({name: columns[name] for name in names}, piece)
-            verdicts = np.asarray(call_blaming("predicate", include, given, lambda: piece))
-            if verdicts.shape != (len(given),) or verdicts.dtype != bool:
-                raise OptionTypeError(
-                    f"make_batch_reader gives a predicate whole columns, so it must return a bool for each row; for "
-                    f"{piece} it gave {verdicts.dtype} of the shape {verdicts.shape}."
-                )
-            return verdicts
-        rows = _as_dicts(self._decoded(columns, names, piece))
-        return np.array(_each("predicate", lambda row: bool(include(row)), rows, piece), bool)
+
+        def judge(predicate: PredicateBase) -> Any:
+            include, names = predicate.do_include, sorted(predicate.get_fields())
+            if self.batched and not predicate._is_by_row():
+                given = _frame({name: columns[name] for name in names}, piece)
+                return call_blaming("predicate", include, given, lambda: piece)
+            rows = _as_dicts(self._decoded(columns, names, piece))
+            return np.array(_each("predicate", lambda row: bool(include(row)), rows, piece), bool)
+
+        verdicts = np.asarray(self.predicate._verdicts(judge) if self.batched else judge(self.predicate))
+        if verdicts.shape != (len(next(iter(columns.values()))),) or verdicts.dtype != bool:
+            raise OptionTypeError(
+                f"make_batch_reader gives a predicate whole columns, so it must return a bool for each row; for "
+                f"{piece} it gave {verdicts.dtype} of the shape {verdicts.shape}."
+            )
+        return verdicts
 
     def _decoded(self, columns: Columns, names: Iterable[str], piece: Piece) -> dict[str, list[Any]]:
         return {name: as_values(columns[name], self.stored.fields[name], piece) for name in names}
@@ -180,10 +185,15 @@ def _each(name: str, function: Callable[[Any], Any], rows: Sequence[Any], piece:
 
 
 def _frame(columns: Columns, piece: Piece) -> Any:
-    _needed("pandas", "pandas")
+    """As pandas 1 had it: times in nanoseconds, and strings as objects with None for a null."""
+    pandas = _needed("pandas", "pandas")
     for name, column in columns.items():
         check_exact(column, name, piece)
-    return pa.table(columns).to_pandas(use_threads=False)
+    frame = pa.table({name: in_nanoseconds(own) for name, own in columns.items()}).to_pandas(use_threads=False)
+    for name, column in columns.items():
+        if arrow.is_text(column.type) and isinstance(frame[name].dtype, pandas.StringDtype):
+            frame[name] = pandas.Series(objects(column.to_pylist()), dtype=object)
+    return frame
 
 
 def _shaped(array: Any, field: UnischemaField) -> Any:
@@ -208,7 +218,7 @@ def _from_series(series: Any, field: UnischemaField, piece: Piece) -> Any:
     try:
         column = pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError) as error:
-        if field.numpy_dtype is np.object_:
+        if field.numpy_dtype in (np.object_, object):
             return objects(list(series))
         raise DataError(
             f"func gave values in {field.name!r} for {piece} that are not of the shape {field.shape}. Declare theirs "

@@ -11,7 +11,7 @@ from gpuload import checks
 from gpuload.decode.blocks import Block, Piece, size_of
 from gpuload.decode.rowgroup import View
 from gpuload.device.cpu import CpuDevice
-from gpuload.errors import OptionError
+from gpuload.errors import OptionError, warn
 from gpuload.pipeline import entries
 from gpuload.pipeline.folder import FolderCache, stored_in
 from gpuload.storage.files import File
@@ -33,7 +33,7 @@ class LocalDiskCache:
             raise OptionError(f"cache_type='local-disk' needs a local folder as cache_location; got {path!r}.")
         self._path, self._cleanup = os.path.abspath(os.path.expanduser(path)), cleanup
         self._limit = None if size_limit_bytes is None else checks.whole("cache_size_limit", int(size_limit_bytes), 1)
-        self._recipe, self._files = "", list[File]()
+        self._recipe, self._files, self._said = "", list[File](), set[str]()
 
     def cleanup(self) -> None:
         """Delete this reader's entries."""
@@ -59,6 +59,9 @@ class LocalDiskCache:
         blocks = [Block(piece, 0, piece.samples, {}, dict(enumerate(columns)))]
         if self._folder.has_room(size_of(blocks)):
             self._folder.put(piece, blocks)
+        for caution in self._folder.cautions - self._said:
+            self._said.add(caution)
+            warn(caution)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_folder"}

@@ -25,6 +25,10 @@ class PredicateBase(ABC):
         """Whether either reader can give it single rows, whose values pandas has had no chance to change."""
         return False
 
+    def _verdicts(self, judge: Callable[["PredicateBase"], Any]) -> Any:
+        """For a batch. Each part of a tree is judged alone, so that a split sees the same values in any company."""
+        return judge(self)
+
 
 class _OfOneField(PredicateBase):
     def __init__(self, field: str) -> None:
@@ -87,7 +91,9 @@ class in_pseudorandom_split(_OfOneField):
 
 
 def _as_text(value: Any) -> str:
-    """`str`, as NumPy 1 had it. From 2.3 on it writes a float32 of a million with an exponent."""
+    """`str`, as Petastorm had it: times in microseconds, and a float32 of a million without NumPy 2.3's exponent."""
+    if isinstance(value, np.datetime64) and np.datetime_data(value.dtype)[0] == "ns":
+        return str(value.astype("M8[us]"))
     if isinstance(value, np.float32 | np.float16) and 1 <= abs(float(value)) < 1e16:
         return np.format_float_positional(value, trim="0")
     return str(value)
@@ -125,6 +131,10 @@ class in_negate(PredicateBase):
     def _is_by_row(self) -> bool:
         return self._predicate._is_by_row()
 
+    def _verdicts(self, judge: Callable[[PredicateBase], Any]) -> Any:
+        is_plain = type(self).do_include is in_negate.do_include
+        return np.logical_not(self._predicate._verdicts(judge)) if is_plain else judge(self)
+
 
 class in_reduce(PredicateBase):
     """Rows for which `reduce_func`, such as `all` or `any`, of the list of the predicates' verdicts is true."""
@@ -137,12 +147,20 @@ class in_reduce(PredicateBase):
 
     def do_include(self, values: Any) -> Any:
         verdicts = [predicate.do_include(values) for predicate in self._predicate_list]
-        if not isinstance(values, Mapping) and self._reduce_func in (all, any):
-            return (np.all if self._reduce_func is all else np.any)(verdicts, axis=0)
-        return self._reduce_func(verdicts)
+        return self._reduce_func(verdicts) if isinstance(values, Mapping) else self._of_columns(verdicts)
 
     def _is_by_row(self) -> bool:
         return all(predicate._is_by_row() for predicate in self._predicate_list)
+
+    def _verdicts(self, judge: Callable[[PredicateBase], Any]) -> Any:
+        if self._is_by_row() or type(self).do_include is not in_reduce.do_include:
+            return judge(self)
+        return self._of_columns([predicate._verdicts(judge) for predicate in self._predicate_list])
+
+    def _of_columns(self, verdicts: list[Any]) -> Any:
+        if self._reduce_func in (all, any):
+            return (np.all if self._reduce_func is all else np.any)(verdicts, axis=0)
+        return self._reduce_func(verdicts)
 
 
 def _checked(predicates: Sequence[Any]) -> list[PredicateBase]:

@@ -11,12 +11,12 @@ from torch.utils.data import default_collate
 
 from gpuload import checks
 from gpuload.columns.batches import ValueList
-from gpuload.errors import OptionTypeError, UsageError, warn
+from gpuload.errors import OptionTypeError, warn
 from gpuload.petastorm import _batching
 from gpuload.petastorm._batching import Columns
+from gpuload.petastorm._passes import check_open, is_endless, stale, whole_pass
 from gpuload.petastorm._values import objects
 from gpuload.petastorm.errors import NotSupportedError
-from gpuload.petastorm.reader import _stopped
 from gpuload.petastorm.unischema import UnischemaField
 
 _PROMOTIONS = {np.dtype(a): b for a, b in ((np.uint16, np.int32), (np.uint32, np.int64), (np.bool_, np.uint8))}
@@ -81,7 +81,7 @@ class _Loader:
         self._running: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        self._check_open()
+        check_open(self.reader)
         return self._pass()
 
     def __enter__(self) -> Self:
@@ -92,16 +92,14 @@ class _Loader:
         self.reader.join()
 
     def _pass(self) -> Iterator[Any]:
-        if not self._running or getattr(self.reader, "num_epochs", 1) is not None:
-            if self._passes or getattr(self.reader, "last_row_consumed", False):
-                self.reader.reset()
+        if not (self._running and is_endless(self.reader)):
             self._running = self._batches()
         self._passes = number = self._passes + 1
         running = self._running
         while True:
-            self._check_open()
+            check_open(self.reader)
             if number != self._passes:
-                raise UsageError("This iterator is stale: a newer pass over its loader has begun.")
+                raise stale()
             try:
                 batch = next(running)
             except StopIteration:
@@ -110,10 +108,6 @@ class _Loader:
                 self._running = None
                 raise
             yield batch
-
-    def _check_open(self) -> None:
-        if getattr(self.reader, "stopped", False):
-            raise _stopped()
 
     def _batches(self) -> Iterator[Any]:
         raise NotImplementedError
@@ -126,7 +120,7 @@ def _tensor_batches(reader: Any, convert: Callable[[Any], Any], size: int, capac
 
 def _groups(reader: Any, convert: Callable[[Any], Any], size: int) -> Iterator[Columns]:
     """Row groups, or some rows at a time. Columns that cannot be tensors stay as arrays."""
-    fields, items = _fields(reader), iter(reader)
+    fields, items = _fields(reader), whole_pass(reader)
 
     def column(name: str, values: Any) -> Any:
         """By the values, where they tell: a transform may have changed a type without saying so."""
@@ -196,7 +190,7 @@ def _collated_batches(reader: Any, collate: Callable[[Any], Any], size: int, cap
         columns = (map(_promoted, own) if own.dtype == object else own for own in values.values())
         return [dict(zip(values, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    groups = map(rows_of, reader)
+    groups = map(rows_of, whole_pass(reader))
     rows = _batching.shuffled_rows(groups, capacity) if capacity else itertools.chain.from_iterable(groups)
     fields = _fields(reader)
 

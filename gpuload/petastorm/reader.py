@@ -112,7 +112,7 @@ class Reader:
         if not isinstance(given, SimpleNamespace) or unknown or others:
             raise NotSupportedError("A Reader is made by make_reader or make_batch_reader, which take filesystem= too.")
         pool = checks.one_of("reader_pool_type", given.reader_pool_type, ("thread", "process", "dummy"))
-        workers = checks.whole("workers_count", given.workers_count, 1)
+        workers = checks.whole("workers_count", given.workers_count, int(pool != "dummy"))
         parts = checks.whole("shuffle_row_drop_partitions", given.shuffle_row_drop_partitions, 1)
         self.num_epochs = None if given.num_epochs is None else checks.whole("num_epochs", given.num_epochs, 1)
         if given.shard_seed is not None:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpuload.errors import OptionError, UsageError, listed, warn
-from gpuload.petastorm.codecs import _needed
-from gpuload.petastorm.reader import _stopped
+from gpuload.petastorm._passes import whole_pass
+from gpuload.petastorm.codecs import ScalarCodec, _needed
 from gpuload.petastorm.unischema import Unischema, UnischemaField
 
 tf = _needed("tensorflow", "tensorflow")
@@ -25,7 +25,7 @@ class _Form:
 
     def __init__(self, reader: Any) -> None:
         schema, ngram, self._batched = reader.schema, reader.ngram, reader.batched_output
-        if opaque := [name for name, field in schema.fields.items() if field.numpy_dtype is np.object_]:
+        if opaque := [name for name, field in schema.fields.items() if field.numpy_dtype in (np.object_, object)]:
             warn(f"TensorFlow has no type for {listed(opaque)}, which is left out. Convert it in a TransformSpec.")
             schema = Unischema(schema._name, [field for name, field in schema.fields.items() if name not in opaque])
         self._schemas = (
@@ -47,7 +47,7 @@ class _Form:
     def _spec(self, field: UnischemaField) -> Any:
         kind = field.numpy_dtype
         # A batch has the stored cells of a field with a codec.
-        is_encoded = self._batched and field.codec is not None and bool(field.shape)
+        is_encoded = self._batched and not isinstance(field.codec, ScalarCodec | None) and bool(field.shape)
         dtype = tf.string if kind in _TEXT or is_encoded else tf.as_dtype(np.dtype(_WIDER.get(kind, kind)))
         return tf.TensorSpec((None,) * self._batched + (() if is_encoded else tuple(field.shape)), dtype)
 
@@ -87,19 +87,10 @@ def _unfit(field: UnischemaField, what: str) -> UsageError:
 
 def make_petastorm_dataset(reader: Any) -> Any:
     """Named tuples, or for an NGram dicts of them. Each pass starts afresh; over an endless reader it goes on."""
-    form, passes = _Form(reader), 0
+    form = _Form(reader)
 
     def items() -> Iterator[Any]:
-        nonlocal passes
-        if getattr(reader, "stopped", False):
-            raise _stopped()
-        if (passes or reader.last_row_consumed) and getattr(reader, "num_epochs", 1) is not None:
-            reader.reset()
-        passes = number = passes + 1
-        for item in reader:
-            yield form.values(item)
-            if number != passes and getattr(reader, "num_epochs", 1) is not None:
-                raise UsageError("This iterator is stale: a newer pass over its data set has begun.")
+        yield from map(form.values, whole_pass(reader))
 
     return tf.data.Dataset.from_generator(items, output_signature=form.specs)
 

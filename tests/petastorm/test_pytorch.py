@@ -101,3 +101,18 @@ def test_the_loader_in_memory_says_when_it_leaves_rows_out(url, make):
     assert batches[:3] != batches[3:]
     with pytest.warns(gl.LoaderWarning, match="Only the first rows_capacity=12 rows"):
         assert flat(ids(InMemBatchedDataLoader(make(url, shuffle_row_groups=False), 5, rows_capacity=12))) == ALL[:12]
+
+
+@every_way
+def test_a_new_loader_makes_a_whole_pass_but_spares_what_the_user_skipped(url, make, kind):
+    reader = make(url, shuffle_row_groups=False)
+    skipped = np.size(next(reader).id)
+    assert flat(ids(kind(reader, 7))) == ALL[skipped:]
+    next(iter(kind(reader, 7)))
+    assert flat(ids(kind(reader, 7))) == ALL
+    assert flat(ids(InMemBatchedDataLoader(reader, 7))) == ALL
+
+
+def test_transform_fn_may_leave_arrays(url):
+    batch = next(iter(BatchedDataLoader(make_batch_reader(url), 7, transform_fn=np.asarray)))
+    assert (type(batch["id"]), batch["id"].shape) == (np.ndarray, (7,))

@@ -225,3 +225,13 @@ def test_weighted_sampling_draws_by_weight_and_ends_with_a_reader(url, tmp_path)
 def test_bad_arguments_are_refused(url, options, builtin, message):
     with refused(builtin, message):
         make_reader(**{"dataset_url": url} | options)
+
+
+def test_a_cache_that_cannot_be_written_says_so(url, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    reader = make_batch_reader(url, None, "dummy", 0, cache_type="local-disk", cache_location=tmp_path)
+    with pytest.warns(gl.LoaderWarning, match="No space left"):
+        assert sorted(rows(reader)) == ALL

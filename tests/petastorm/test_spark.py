@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 
 import pytest
 import tensorflow as tf
@@ -111,3 +112,11 @@ def test_bad_arguments_are_refused(spark, parent):
             make_spark_converter(spark.range(1), **options)
     with refused(ValueError, "Name a folder that all machines see"):
         make_spark_converter(spark.newSession().range(1))
+
+
+def test_it_writes_again_when_the_source_or_its_own_files_have_changed(spark, parent, tmp_path):
+    for rows in 3, 5:
+        spark.range(rows).write.mode("overwrite").parquet(str(tmp_path))
+        assert len(converter := make_spark_converter(spark.read.parquet(str(tmp_path)))) == rows
+    shutil.rmtree(converter.cache_dir_url.removeprefix("file://"))
+    assert len(make_spark_converter(spark.read.parquet(str(tmp_path))).make_dataset()) == 5

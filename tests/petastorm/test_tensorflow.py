@@ -85,3 +85,11 @@ def test_tensors_of_a_graph(url, capacity):
     assert (sorted(found), found == sorted(found), row.id.shape) == (list(range(60)), not capacity, [])
     with refused(ValueError, "would mix whole batches"):
         tf_tensors(make_batch_reader(url), 5)
+
+
+def test_an_older_iterator_that_still_prefetches_takes_nothing_from_a_new_pass(url):
+    dataset, older = make_petastorm_dataset(make_batch_reader(url)).prefetch(4), []
+    for _ in range(20):
+        older.append(iter(dataset))
+        next(older[-1])
+        assert sorted(row for batch in dataset for row in batch.id.numpy()) == list(range(60))

@@ -177,3 +177,42 @@ def test_ngrams_are_the_references(tmp_path, seed):
 def test_unsorted_ngrams_are_an_error(tmp_path):
     with refused(NotImplementedError, "sorted by 'time', but in row group 0 .* from 2 to 1"):
         next(make_reader(url_of(tmp_path, {"time": [2, 1]}), NGram({0: ["id"], 1: ["id"]}, 1, "time")))
+
+
+def test_a_split_is_the_same_beside_a_function_and_whatever_else_its_row_group_holds(tmp_path):
+    times = pa.array([n * 1000 + (n == 3) for n in range(40)], pa.timestamp("ns"))
+    url = url_of(tmp_path / "a", {"key": [None, *range(39)], "time": times})
+    split, every = p.in_pseudorandom_split([0.5, 0.5], 0, "key"), p.in_lambda(["id"], lambda own: own >= 0)
+    wanted = ids(make_reader(url, predicate=split))
+    for reduce in all, lambda verdicts: verdicts[0] & verdicts[1]:
+        assert ids(make_batch_reader(url, predicate=p.in_reduce([split, every], reduce))) == wanted
+    others = ids(make_batch_reader(url, predicate=p.in_negate(p.in_reduce([split, every], all))))
+    assert sorted(wanted + others) == list(range(40))
+    coarse = url_of(tmp_path / "b", {"time": times.cast(pa.timestamp("us"), safe=False)})
+    split = p.in_pseudorandom_split([0.5, 0.5], 0, "time")
+    assert ids(make_reader(url, predicate=split)) == ids(make_reader(coarse, predicate=split))
+
+
+def test_a_frame_has_nanoseconds_and_none(tmp_path):
+    def func(frame):
+        return frame.assign(time=frame["time"].astype("int64"), text=[own is None for own in frame["text"]])
+
+    url = url_of(tmp_path, {"time": pa.array([1, 2], pa.timestamp("ms")), "text": ["a", None]})
+    edits = [("time", np.int64, (), False), ("text", np.bool_, (), False)]
+    batch = next(make_batch_reader(url, transform_spec=TransformSpec(func, edits)))
+    assert (batch.time.tolist(), batch.text.tolist()) == ([10**6, 2 * 10**6], [False, True])
+
+
+@pytest.mark.parametrize(
+    ("texts", "values"),
+    [
+        (["+2", "-1", "007"], [2, -1, 7]),
+        (["1", "__HIVE_DEFAULT_PARTITION__", "a%3Ab"], ["1", "__HIVE_DEFAULT_PARTITION__", "a%3Ab"]),
+    ],
+)
+def test_partition_keys_are_spelt_as_in_petastorm_and_count_only_below_the_url(tmp_path, texts, values):
+    files = [write(tmp_path / "top=1" / f"key={text}", {"x": [1]}) for text in texts]
+    url = f"file://{tmp_path}/top=1"
+    assert [row[:-2] for row in make_reader(url, shuffle_row_groups=False)] == [(value,) for value in values]
+    assert [row.key for row in make_reader(url, filters=[("key", "=", str(values[2]))])] == values[2:]
+    assert next(make_batch_reader([f"file://{file}" for file in files]))._fields == ("x", "id")

@@ -54,8 +54,7 @@ class SparkDatasetConverter:
 
     def make_dataset(self, **options: Any) -> Dataset:
         """The same files as a `gpuload.Dataset`, with its `options`, for the native Loader."""
-        sources = [source_of(url) for url in self.file_urls]
-        return self._patiently(lambda: Dataset(sources, **options))  # type: ignore[no-any-return]
+        return self._patiently(lambda: self._open(**options))  # type: ignore[no-any-return]
 
     def make_torch_dataloader(
         self,
@@ -113,6 +112,9 @@ class SparkDatasetConverter:
         _written[:] = [own for own in _written if own.converter.cache_dir_url != self.cache_dir_url]
         self._deleted = True
         _delete(self.cache_dir_url)
+
+    def _open(self, **options: Any) -> Dataset:
+        return Dataset([source_of(url) for url in self.file_urls], **options)
 
     def _reader(self, epochs: int | None, workers: int | None, options: dict[str, Any]) -> Reader:
         given = options.get("cur_shard"), options.get("shard_count")
@@ -182,10 +184,13 @@ def make_spark_converter(
         raise OptionError(f"Name a folder that all machines see: spark.conf.set({setting!r}, 'file:///...').")
     source_of(parent)
 
-    options = spark, parent, size, codec, dtype
-    for own in _written:
+    # Spark takes two reads of one folder for the same, though it was overwritten between them.
+    options = spark, parent, size, codec, dtype, sorted(df.inputFiles())
+    for own in reversed(_written):
         if own.options == options and df.schema == own.frame.schema and df.sameSemantics(own.frame):
-            return own.converter
+            with suppress(PathError):  # its files may have been deleted
+                own.converter._open()
+                return own.converter
     name = f"{datetime.datetime.now():%Y%m%d%H%M%S}-appid-{spark.conf.get('spark.app.id', 'none')}-{uuid.uuid4()}"
     url = f"{parent.rstrip('/')}/{name}"
     atexit.register(_delete_at_exit, url, os.getpid())
