@@ -42,7 +42,7 @@ bench: .venv/ready
 .venv-petastorm/ready: INSTALL = -e ".[petastorm]" --group spark-and-tensorflow
 .venv-original/ready: INSTALL = --group petastorm-itself
 .venv-original/ready: ALONE = petastorm==0.13.1
-.venv-peers/ready: INSTALL = -e ".[polars]" --group peers
+.venv-peers/ready: INSTALL = -e . --group peers
 .venv-peers/ready: ALONE = litdata==0.2.76
 .venv-merlin/ready: INSTALL = --group merlin
 .venv-merlin/ready: ALONE = merlin-core==23.8.0 merlin-dataloader==23.8.0

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, handover, jobs, memory, plans, samples, startup, throughput, workloads
+from benchmarks import accuracy, handover, memory, plans, samples, startup, throughput, workloads
 from benchmarks.gpu import epochs, stages
 
 CPU_SUITES = {

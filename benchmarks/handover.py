@@ -11,27 +11,34 @@ from benchmarks import jobs, throughput
 from benchmarks.peers import by_hand
 from benchmarks.peers.job import Job
 from benchmarks.report import Figure
+from benchmarks.workloads import WORKLOADS
 
-_EPOCHS = 3
+_EPOCHS = 2
 
 
 def measure_waits(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
     """A step sleeps, as one that waits for a GPU does, for twice the time that the loader needs for a batch."""
-    data, takes = gl.Dataset(folder), []
+    data, takes, drops = gl.Dataset(folder), [], []
+    step = 2 * WORKLOADS[name].batch_size / statistics.median(throughput.epochs(name, data, 4)[1:])
     with jobs.loader(name, data) as loader:
-        step = 2 * len(data) / len(loader) / statistics.median(throughput.epochs(name, data, 4)[1:])
-        due = None
+        late = 0.0
         for _ in range(_EPOCHS):
             batches = iter(loader)
             for _ in range(len(loader)):
                 start = time.perf_counter()
-                batch = next(batches)  # noqa: F841 (this also drops the one before)
-                takes.append((now := time.perf_counter()) - start)
-                due = (due or now) + step + takes[-1] * bool(due)  # so that oversleeping does not lengthen steps
-                time.sleep(max(0, due - now))
+                batch = next(batches)
+                taken = time.perf_counter()
+                time.sleep(max(0, step - late))  # so that oversleeping does not lengthen steps
+                slept = time.perf_counter()
+                del batch
+                takes.append(taken - start)
+                drops.append(time.perf_counter() - slept)
+                late += slept - taken - step
         stats = loader.stats()
-    detail = f"the mean, with waits, is {1e6 * statistics.mean(takes[1:]):.0f} us"
+    detail = f"the mean is {1e6 * statistics.mean(takes[1:]):.0f} us"
     yield Figure(f"{name}: taking a batch", 1e6 * statistics.median(takes), "us", detail, at_most=20)
+    detail = f"the mean is {1e6 * statistics.mean(drops):.0f} us"
+    yield Figure(f"{name}: freeing its tensors", 1e6 * statistics.median(drops), "us", detail)
     waited = 100 * (stats.waited - stats.startup) / (stats.elapsed - stats.startup)
     detail = f"{_EPOCHS} epochs of {1e3 * step:.2f} ms steps, from the first batch on"
     yield Figure(f"{name}: waiting, with a step of twice the loader's time", waited, "%", detail, at_most=1)

@@ -12,7 +12,7 @@ import gpuload as gl
 from benchmarks import jobs
 from benchmarks.report import Figure
 
-TARGETS = {"clicks": 0.45, "tokens": 0.6, "vectors": 0.7, "wide": 0.55}  # for a new loader
+TARGETS = {"clicks": 0.65, "tokens": 1.0, "vectors": 1.0, "wide": 0.75}  # for an uncached epoch
 
 
 def measure(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
@@ -27,7 +27,7 @@ def measure(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
 
     for column, label in ((1, "a new loader's epoch"), (2, "its next epoch")):
         pairs = [(run[column], run[0]) for run in runs]
-        yield ratio(f"{name}: {label} over decode-only", pairs, TARGETS[name] if column == 1 else None)
+        yield ratio(f"{name}: {label} over decode-only", pairs, TARGETS[name])
 
 
 def measure_cached(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
@@ -38,7 +38,7 @@ def measure_cached(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
             jobs.verify(name, data, loader.columns, loader)
         epoch = functools.partial(count_rows, loader)
         runs = [(rate(epoch, len(data)), rate(yardstick, len(data))) for _ in range(repeats)]
-    yield ratio(f"{name}: an epoch from the cache over decode-only", runs)
+    yield ratio(f"{name}: an epoch from the cache over decode-only", runs, 2)
 
 
 def measure_folder(name: str, folder: Path, repeats: int) -> Iterator[Figure]:

@@ -13,6 +13,7 @@ from gpuload.options import Options
 # The current window and the next, and a little of the one after, so that loads do not pause between windows.
 WINDOWS_HELD = 2.25
 _KEPT_FOR_CHUNKS = 44 << 20
+_OUTPUT_BYTES = 96 << 10  # of a chunk: each output costs Python time in each, however small it is
 _QUEUED_CHUNKS = 3  # of full size
 _OTHER_CHUNKS = 3  # beside the queue: the one being delivered, the one before it, and a carried block
 
@@ -55,7 +56,8 @@ def divide(needs: Needs, device: Device, cudf: bool) -> Budget:
     """On the host the limit covers blocks. A GPU's memory is the model's too, so there it covers everything."""
     layout, options, window = needs.layout, needs.options, needs.window_bytes
     limit, held = options.memory_limit or device.free_bytes(), needs.least
-    chunk = max(options.batch_size, int(device.chunk_bytes / layout.batch_bytes))
+    chunk_bytes = max(device.chunk_bytes, _OUTPUT_BYTES * len(layout.outputs))
+    chunk = max(options.batch_size, int(chunk_bytes / layout.batch_bytes))
     depth = max(
         2, min(needs.gather_threads + 2, int(_QUEUED_CHUNKS * device.chunk_bytes / (chunk * layout.batch_bytes)))
     )

@@ -35,6 +35,7 @@ def write_shards(folder, *files):
 
 def write(folder, columns, row_group_size=None, **options):
     table = pa.table(columns)
+    folder.mkdir(parents=True, exist_ok=True)
     path = folder / "data.parquet"
     pq.write_table(table.append_column("id", pa.array(range(len(table)), pa.int64())), path, row_group_size, **options)
     return path

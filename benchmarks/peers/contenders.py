@@ -30,7 +30,9 @@ def _petastorm(job: Job) -> Iterator[Batch]:
 
     spec = TransformSpec(pad) if job.name == "tokens" else None
     urls = [f"file://{path}" for path in job.files]
-    with make_batch_reader(urls, workers_count=job.workers, results_queue_size=job.workers, transform_spec=spec) as rows:
+    with make_batch_reader(
+        urls, workers_count=job.workers, results_queue_size=job.workers, transform_spec=spec
+    ) as rows:
         yield from map(stacked, BatchedDataLoader(rows, job.batch_size, shuffling_queue_capacity=job.window))
 
 

@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 Fence = Callable[[], None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)  # not frozen, which would treble the cost of making one
 class Buffer:
     """Bytes on the host or a GPU. Kernels see only the address, so hold the Buffer until they are launched."""
 
@@ -25,7 +25,7 @@ class Buffer:
     @classmethod
     def of(cls, array: NDArray[Any]) -> "Buffer":
         array = np.ascontiguousarray(array)
-        return cls(array.ctypes.data, array.nbytes, array)
+        return cls(pa.py_buffer(array).address, array.nbytes, array)  # several times as quick as `array.ctypes`
 
     def view(self, dtype: DTypeLike) -> NDArray[Any]:
         """The bytes of a host buffer, read-only."""

@@ -1,13 +1,13 @@
 """The CPU: host memory, and kernels that run on the calling thread."""
 
 import itertools
-import math
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
@@ -57,13 +57,13 @@ class CpuDevice:
         return list(buffers)
 
     def export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> tuple[list[torch.Tensor], Any]:
-        flat = buffer.owner.reshape(-1).view("int16" if dtype == "bfloat16" else dtype)
-        arrays, start = list[NDArray[Any]](), 0
+        kind, arrays, start = np.dtype("int16" if dtype == "bfloat16" else dtype), list[NDArray[Any]](), 0
         for shape, run in itertools.groupby(shapes):
-            count = len(list(run))
-            stop = start + count * math.prod(shape)
-            arrays.extend(flat[start:stop].reshape(count, *shape))
-            start = stop
+            if (count := len(list(run))) == 1:
+                arrays.append(own := np.ndarray(shape, kind, buffer.owner, start))
+            else:
+                arrays.extend(own := np.ndarray((count, *shape), kind, buffer.owner, start))
+            start += own.nbytes
         # One DLPack call each: views of one tensor would share a version counter and be saved whole.
         tensors = [from_dlpack(array.__dlpack__()) for array in arrays]
         return [tensor.view(torch.bfloat16) for tensor in tensors] if dtype == "bfloat16" else tensors, None

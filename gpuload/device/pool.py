@@ -11,14 +11,20 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-_SMALLEST = 32 << 10  # malloc does well below this
+_SMALLEST = 128 << 10  # malloc does well below this
 _HUGE_PAGE = 2 << 20
 _size = attrgetter("size")
-_Memory = NDArray[np.uint8]
+
+
+class _Memory(NamedTuple):
+    size: int
+    address: int
+    pages: mmap.mmap
 
 
 class Pool:
@@ -85,27 +91,23 @@ def _map(nbytes: int) -> _Memory:
         pages = mmap.mmap(-1, nbytes + slack, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"Cannot map {nbytes} bytes") from error
-    memory = np.frombuffer(pages, np.uint8)
-    if not slack:
-        return memory
-    start = -memory.ctypes.data % _HUGE_PAGE
-    with suppress(AttributeError, OSError):  # fewer faults, and far fewer TLB misses in a random gather
-        pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
-    return memory[start : start + nbytes]
+    address = np.frombuffer(pages, np.uint8).ctypes.data
+    start = -address % _HUGE_PAGE if slack else 0
+    if slack:
+        with suppress(AttributeError, OSError):  # fewer faults, and far fewer TLB misses in a random gather
+            pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    return _Memory(nbytes, address + start, pages)
 
 
 class _Lease:
     """The base of every array and tensor over `memory`, so it is dropped only after the last of them."""
 
+    __slots__ = ("__array_interface__", "memory", "pool")
+
     def __init__(self, pool: Pool, memory: _Memory, nbytes: int) -> None:
         self.pool: Callable[[], Pool | None] = weakref.ref(pool)
         self.memory = memory
-        self.__array_interface__ = {
-            "data": (memory.ctypes.data, False),
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "version": 3,
-        }
+        self.__array_interface__ = {"data": (memory.address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
     def __del__(self) -> None:
         if pool := self.pool():

@@ -126,7 +126,7 @@ def _groups(reader: Any, convert: Callable[[Any], Any], size: int) -> Iterator[C
         """By the values, where they tell: a transform may have changed a type without saying so."""
         if isinstance(values, np.ndarray) and values.dtype != object:
             return convert(_promoted(values)) if values.dtype.kind in "biufc" else values
-        first = next((value for value in values if value is not None), None)
+        first: Any = next((value for value in values if value is not None), None)
         if not _is_numeric(first, fields.get(name)):
             return objects(list(values))
         if isinstance(values, np.ndarray):

@@ -1,5 +1,6 @@
 """A chunk as batches: gathered, handed to torch and put in dicts."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -75,15 +76,20 @@ def make_batches(chunk: Chunk, resident: Resident, layout: Layout, device: Devic
             JaggedBatch(ValueList(names), *own, None, None, ValueList(n)) for own, n in zip(fields, counts, strict=True)
         ]
 
+    @functools.cache
+    def each(*shape: int) -> list[Shape]:
+        """Each batch's shape, given a sample's."""
+        return [(size, *shape) for size in sizes]
+
     def by_batch(number: int, output: Output) -> list[Any]:
         steps = output.steps
+        if isinstance(output, Dense):
+            part, shapes = dense[number], each(*steps, *output.shape)
+            values = export(part.values, output.dtype, shapes)
+            return list(map(MaskedBatch, values, export(part.mask, "bool", shapes))) if part.mask else values
         rows = [size * math.prod(steps) for size in sizes] if steps else sizes
         if isinstance(output, Feature):
             return jagged(output.key, rows)
-        if isinstance(output, Dense):
-            part, shapes = dense[number], [(size, *steps, *output.shape) for size in sizes]
-            values = export(part.values, output.dtype, shapes)
-            return list(map(MaskedBatch, values, export(part.mask, "bool", shapes))) if part.mask else values
         if isinstance(output, Lists):
             flat, counts, extents = lists[number]
             counts = device.upload(counts)
@@ -91,27 +97,32 @@ def make_batches(chunk: Chunk, resident: Resident, layout: Layout, device: Devic
                 offsets = export(counts, "int64", [(count + 1,) for count in rows])
                 return list(map(RaggedBatch, export(flat, output.dtype, list(zip(extents))), offsets))
             values = export(flat, output.dtype, [(size, *steps, n) for size, n in zip(sizes, extents, strict=True)])
-            lengths = export(counts, "int64", [(size, *steps) for size in sizes])
+            lengths = export(counts, "int64", each(*steps))
             return list(map(LeftPaddedBatch if output.padding.left else PaddedBatch, values, lengths))
         if isinstance(output, Objects):
             return _listed(gather.objects(number, output), output, sizes)
         if isinstance(output, Sequences):
             assert isinstance(gather, PackedGather)
-            return export(gather.sequences(output), output.dtype, [(size, layout.forms[0].length) for size in sizes])
+            return export(gather.sequences(output), output.dtype, each(layout.forms[0].length))
         if isinstance(output, SampleNumbers):
-            return export(gather.seeds(number) if output.seeded else gather.numbers(number), "int64", list(zip(sizes)))
-        return export(gather.sources(), "int64", list(zip(sizes)))
+            return export(gather.seeds(number) if output.seeded else gather.numbers(number), "int64", each())
+        return export(gather.sources(), "int64", each())
 
-    batches: list[Batch] = [{} for _ in sizes]
+    keys: dict[str, Any] = {}
     for number, output in enumerate(layout.outputs):
         if number and output.key == layout.outputs[number - 1].key:  # a Jagged's first feature has brought the rest
             continue
-        *structs, name = output.key
-        for batch, value in zip(batches, by_batch(number, output), strict=True):
-            for struct in structs:
-                batch = batch.setdefault(struct, {})
-            batch[name] = value
-    return Gathered(batches, sizes, device.fence(tokens))
+        within = keys
+        for struct in output.key[:-1]:
+            within = within.setdefault(struct, {})
+        within[output.key[-1]] = by_batch(number, output)
+    return Gathered(_dicts(keys), sizes, device.fence(tokens))
+
+
+def _dicts(keys: dict[str, Any]) -> list[Batch]:
+    """A dict for each batch, from a list of values for each key. A struct's key has such a dict of its own."""
+    columns = (_dicts(own) if isinstance(own, dict) else own for own in keys.values())
+    return [dict(zip(keys, values, strict=False)) for values in zip(*columns, strict=True)]
 
 
 def _listed(objects: Any, output: Objects, sizes: list[int]) -> list[Any]:

@@ -117,6 +117,7 @@ def test_bad_arguments_are_refused(spark, parent):
 def test_it_writes_again_when_the_source_or_its_own_files_have_changed(spark, parent, tmp_path):
     for rows in 3, 5:
         spark.range(rows).write.mode("overwrite").parquet(str(tmp_path))
-        assert len(converter := make_spark_converter(spark.read.parquet(str(tmp_path)))) == rows
+        converter = make_spark_converter(spark.read.parquet(str(tmp_path)))
+        assert len(converter) == rows
     shutil.rmtree(converter.cache_dir_url.removeprefix("file://"))
     assert len(make_spark_converter(spark.read.parquet(str(tmp_path))).make_dataset()) == 5

@@ -186,7 +186,7 @@ def make_spark_converter(
 
     # Spark takes two reads of one folder for the same, though it was overwritten between them.
     options = spark, parent, size, codec, dtype, sorted(df.inputFiles())
-    for own in reversed(_written):
+    for own in _written[::-1]:
         if own.options == options and df.schema == own.frame.schema and df.sameSemantics(own.frame):
             with suppress(PathError):  # its files may have been deleted
                 own.converter._open()
