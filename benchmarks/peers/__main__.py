@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import warnings
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("results"), help="for peers.json, .md, .svg and .log")
     args = parser.parse_args()
 
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing here writes to one
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: workloads.THREADS])
     pythons = {}
     for name in args.contenders:

@@ -113,7 +113,7 @@ def _litdata_collate(rows: list[dict[str, Any]]) -> Batch:
 def _litdata(job: Job) -> Iterable[Batch]:
     import litdata
 
-    rows = litdata.StreamingDataset(str(job.scratch), shuffle=True, drop_last=False)
+    rows = litdata.StreamingDataset(str(job.scratch), shuffle=True, drop_last=False, batch_decode=0)
     return litdata.StreamingDataLoader(
         rows, batch_size=job.batch_size, num_workers=job.workers, collate_fn=_litdata_collate
     )

@@ -9,6 +9,16 @@ from benchmarks.peers.race import Result
 from benchmarks.report import Figure
 
 _OVER_FASTEST = 3
+_HEADINGS = (
+    "workload",
+    "loader",
+    "files",
+    "1,000 rows/s",
+    "first batch, s",
+    "peak, MB",
+    "groups a batch",
+    "converting, s",
+)
 
 
 def median(result: Result, what: str = "rate") -> float:
@@ -20,13 +30,13 @@ def is_ours(result: Result) -> bool:
 
 
 def table(results: list[Result]) -> str:
-    lines = ["| workload | loader | files | 1,000 rows/s | first batch, s | peak, MB | row groups a batch |"]
-    lines.append("| --- " * 7 + "|")
+    lines = ["| " + " | ".join(_HEADINGS) + " |", "| --- " * len(_HEADINGS) + "|"]
     for own in results:
-        cells = ["", own.failure or "", "", "", ""]
+        cells = ["", own.failure or "", "", "", "", ""]
         if own.runs:
             cells = [str(own.files), _spread(own, "rate", 1e-3), _spread(own, "first", 1)]
             cells += [f"{own.peak_bytes / 1e6:,.0f}", f"{median(own, 'groups'):.1f}"]
+            cells.append(_short(own.convert_seconds) if own.convert_seconds else "")
         lines.append("| " + " | ".join([own.workload, own.contender, *cells]) + " |")
     return "\n".join(lines)
 
