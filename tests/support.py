@@ -19,6 +19,7 @@ import gpuload as gl
 ROOT = Path(__file__).parents[1]
 PUBLIC = ROOT.parent / "shared/data"
 needs_public = pytest.mark.skipif(not PUBLIC.exists(), reason="the public test files are not beside the checkout")
+needs_new_pyarrow = pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 22, reason="this pyarrow cannot do it")
 
 
 def write_shards(folder, *files):

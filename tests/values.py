@@ -56,4 +56,4 @@ def _comparable(value):
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_comparable, value))
-    return repr(value) if isinstance(value, float) else value
+    return repr(value) if isinstance(value, float | np.floating) else value

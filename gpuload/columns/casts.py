@@ -1,7 +1,6 @@
 """The numeric types, by name, and the kernels' description of a conversion between two of them."""
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,9 @@ _ROUNDING = {"float16": t.TO_FLOAT16, "bfloat16": t.TO_BFLOAT16, "float32": t.TO
 
 def dtype_name(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
-    if isinstance(dtype, type):
-        with suppress(TypeError):
-            name = np.dtype(dtype).name
+    # Only concrete types: older NumPy takes the likes of np.floating too, and guesses.
+    if isinstance(dtype, type) and dtype in (bool, int, float, *np.sctypeDict.values()):
+        name = np.dtype(dtype).name
     if name not in DTYPES:
         hint = did_you_mean(name, DTYPES) or f" Use one of {listed(DTYPES, len(DTYPES))}."
         raise OptionError(f"dtype={dtype!r} is not a type that batches can have.{hint}")

@@ -47,7 +47,7 @@ def test_ranks_get_torchrun_s_world_and_their_results_and_output_come_back(clust
     for rank, (variables, backend, total, own, own_fed, listening) in enumerate(results):
         assert variables == [str(rank), str(rank), "2", "2", "0", "127.0.0.1", "0"]
         assert (backend, total, own_fed, listening) == ("gloo", 3, own, {"127.0.0.1"})
-        assert [line for line in out.splitlines() if f"{rank}]" in line] == [
+        assert [line for line in out.splitlines() if f"{rank}]" in line and "[Gloo]" not in line] == [
             f"[rank {rank}] {text}" for text in ("é" * 50_000, "no end")
         ]
         assert f"[rank {rank}] 10%\r[rank {rank}] 99%\r\n" in err

@@ -15,7 +15,7 @@ from gpuload.decode import load
 from gpuload.pipeline import producer
 from gpuload.selftest import every_kind
 from gpuload.selftest.loaders import plain
-from tests.support import write
+from tests.support import needs_new_pyarrow, write
 
 
 def one(tmp_path, values, spec="x", **options):
@@ -63,7 +63,7 @@ def test_nulls_follow_the_spec_then_the_loader_then_the_type(tmp_path):
     assert one(tmp_path, [False, True], fill=-1).tolist() == [False, True]
 
 
-@pytest.mark.parametrize("kind", [pa.list_, pa.large_list, pa.list_view])
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list, pytest.param(pa.list_view, marks=needs_new_pyarrow)])
 def test_lists_with_empties_and_nulls(tmp_path, kind):
     values = pa.array([[1, 2], [], None, [3, None, 5]], kind(pa.int32()))
     ragged = one(tmp_path, values, fill=-1)
@@ -148,7 +148,14 @@ def test_float16_widens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", [pa.string(), pa.large_string(), pa.string_view(), pa.dictionary(pa.int32(), pa.string())], ids=str
+    "kind",
+    [
+        pa.string(),
+        pa.large_string(),
+        pytest.param(pa.string_view(), marks=needs_new_pyarrow),
+        pa.dictionary(pa.int32(), pa.string()),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("use_dictionary", [True, False])
 def test_strings_stay_in_step_with_tensors(tmp_path, kind, use_dictionary):
@@ -173,7 +180,7 @@ def test_bytes_and_structs(tmp_path):
         pa.array([[{"a": 1}], [], None]),
         pa.array([["a"], ["b"], ["c"]]),
         pa.array([[("k", 1)], [], None], pa.map_(pa.string(), pa.int8())),
-        pa.array([["a"], None, ["c", "d"]], pa.list_(pa.string_view())),
+        pytest.param(pa.array([["a"], None, ["c", "d"]], pa.list_(pa.string_view())), marks=needs_new_pyarrow),
         pa.array([None, None, None]),
     ],
     ids=lambda values: str(values.type),

@@ -12,7 +12,7 @@ import pytest
 
 import gpuload as gl
 from gpuload.decode import arrow, rowgroup
-from tests.support import flat, global_batches, ids, ranks, refused, write, write_at, write_shards
+from tests.support import flat, global_batches, ids, needs_new_pyarrow, ranks, refused, write, write_at, write_shards
 
 F = pc.field
 DOMAINS = {
@@ -90,7 +90,12 @@ PRICES = pa.array([Decimal("0.10"), Decimal("99999999.99")])
         (DAYS, ("in", [NOON]), []),
         (DAYS, ("<", "2024-01-01T12:00"), [0]),
         (DAYS, (">", np.datetime64("2024-01-01")), [1]),
-        (pa.array([0, 3600_000], pa.timestamp("ms", "+01:00")), (">=", "1970-01-01 02:00"), [1]),
+        pytest.param(
+            pa.array([0, 3600_000], pa.timestamp("ms", "+01:00")),
+            (">=", "1970-01-01 02:00"),
+            [1],
+            marks=needs_new_pyarrow,
+        ),
         (pa.array([0, 3600_000], pa.timestamp("ms", "+01:00")), ("==", "1970-01-01T00:00Z"), [0]),
         (pa.array([100, 900], pa.timestamp("ns")), ("in", np.array([900], "M8[ns]")), [1]),
         (pa.array(["a", "b"]).dictionary_encode(), ("in", np.array(["b"])), [1]),

@@ -12,7 +12,7 @@ import gpuload as gl
 from gpuload.dataset import summary
 from gpuload.storage import footer
 from gpuload_kernels import thrift
-from tests.support import python, refused, run, write
+from tests.support import needs_new_pyarrow, python, refused, run, write
 
 
 def test_truncated_and_bit_flipped_copies(tmp_path):
@@ -22,6 +22,7 @@ def test_truncated_and_bit_flipped_copies(tmp_path):
     assert min(verdicts.values()) > 100
 
 
+@needs_new_pyarrow
 def test_a_level_histogram_on_which_pyarrow_s_accessor_aborts(tmp_path):
     path = write(tmp_path, {"x": [[1, None], None]}, compression=None)
     contents = path.read_bytes()
