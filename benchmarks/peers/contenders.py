@@ -113,7 +113,8 @@ def _litdata_collate(rows: list[dict[str, Any]]) -> Batch:
 def _litdata(job: Job) -> Iterable[Batch]:
     import litdata
 
-    rows = litdata.StreamingDataset(str(job.scratch), shuffle=True, drop_last=False, batch_decode=0)
+    # A chunk at a time was the fastest way to decode. With the default, two workers all but stall on these rows.
+    rows = litdata.StreamingDataset(str(job.scratch), shuffle=True, drop_last=False, batch_decode="all")
     return litdata.StreamingDataLoader(
         rows, batch_size=job.batch_size, num_workers=job.workers, collate_fn=_litdata_collate
     )
