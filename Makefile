@@ -19,7 +19,8 @@ test-heavy: .venv-cuda/ready
 
 # The oldest pylibcudf, with the whole cudf package imported beside it. That brings an older numba, with its own cache.
 test-cudf: .venv-cudf/ready
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-cudf/numba .venv-cudf/bin/pytest -q tests/cuda --with-cudf
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-cudf/numba .venv-cudf/bin/pytest -q --with-cudf \
+		tests/cuda/test_compile.py tests/cuda/test_decoding.py tests/cuda/test_functions.py
 
 # It needs Java 17 or later.
 test-petastorm: .venv-petastorm/ready

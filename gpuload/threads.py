@@ -40,13 +40,12 @@ class Threads:
         future: Future[T] = Future()
         self._jobs.put((future, job))
         if len(self._threads) < self._most:
-            self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
-            self._threads[-1].start()
+            (thread := threading.Thread(target=self._work, name=self._name, daemon=True)).start()
+            self._threads.append(thread)
         return future
 
     def join(self, seconds: float | None = None, waits: bool = True) -> None:
-        for _ in self._threads:
-            self._jobs.put(None)
+        self._jobs.put(None)
         for thread in self._threads if waits else ():
             thread.join(seconds and seconds / len(self._threads))
 
@@ -66,6 +65,7 @@ class Threads:
                 future.set_exception(error)
             finally:
                 del item, future, job  # an idle thread must not keep blocks alive
+        self._jobs.put(None)  # for the next thread, even one that a `submit` beside `join` has yet to start
 
 
 class Weak:

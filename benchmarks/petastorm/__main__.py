@@ -24,7 +24,7 @@ MEANT = {
     "a built-in predicate on batches": "Built-in predicates",
     "strings in a loader": "Strings, dates",
     "unequal lists": "Lists of unequal lengths",
-    "other types": "Fixed-size lists, structs",
+    "other types": "fixed-size lists, structs",
     "TensorFlow on the times of rows": "The dates and times of rows",
     "null strings": "A null string",
     "large integers beside nulls": "Integers beyond 2**53",

@@ -175,12 +175,12 @@ def fails(monkeypatch):
 
 def reorders(monkeypatch):
     """All but the first row group."""
-    read = cudf.CudfDecoder.read
+    read = cudf.CudfDecoder.table
 
     def reordered(self, call, *args):
         return read(self, call._replace(groups=[own[:1] + own[:0:-1] for own in call.groups]), *args)
 
-    monkeypatch.setattr(cudf.CudfDecoder, "read", reordered)
+    monkeypatch.setattr(cudf.CudfDecoder, "table", reordered)
 
 
 def drops_a_row_group(monkeypatch):

@@ -69,8 +69,13 @@ def test_a_gpu_that_is_not_there_is_refused(data):
         list(gl.Loader(data, 5, device="cuda:2"))
 
 
+@pytest.fixture
+def small_tables(monkeypatch, rows):
+    monkeypatch.setattr(checks.checks, "__defaults__", (rows,))
+
+
 @pytest.mark.timeout(300)
-def test_the_doctor_runs_every_check(machine, capsys):
+def test_the_doctor_runs_every_check(machine, capsys, small_tables):
     assert main(["doctor", "--require-gpu", "--device", "cuda:1"]) == 0
     report = capsys.readouterr().out
     assert f"{len(checks.checks())} passed, 0 failed, 0 skipped." in report
@@ -79,11 +84,11 @@ def test_the_doctor_runs_every_check(machine, capsys):
     assert ("warning" in report, machine.contexts) == (False, {1})
 
 
-def test_the_doctor_skips_what_is_not_installed(capsys, uninstall):
+def test_the_doctor_skips_what_is_not_installed(capsys, uninstall, small_tables):
     uninstall("cupy")
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
-    assert "6 passed, 0 failed" in report
+    assert "11 passed, 0 failed" in report
     assert 'pip install ".[cuda13]"' in report
 
 

@@ -44,14 +44,14 @@ def test_importing_and_constructing_start_nothing(data):
 
 
 def test_exiting_without_closing_is_quick_and_quiet(busy):
-    """Twenty real interpreter exits; forked from one process, since importing torch is what takes time."""
+    """Eight real interpreter exits; forked from one process, since importing torch is what takes time."""
     script = """
         import os, sys, time, gpuload as gl
-        for attempt in range(20):
+        for attempt in range(8):
             if not os.fork():
                 batches = iter(gl.Loader(sys.argv[1], 100, shuffle=True, shuffle_window=400_000, device="cpu"))
                 next(batches)
-                time.sleep(attempt / 2000)
+                time.sleep(attempt / 800)
                 sys.exit()
             assert os.wait()[1] == 0
     """

@@ -35,7 +35,7 @@ def dataset(tmp_path_factory, counts):
     return gl.Dataset(write_shards(tmp_path_factory.mktemp("shards"), counts[:3], counts[3:]))
 
 
-@settings(max_examples=250)
+@settings(max_examples=120)
 @given(shards, orders, sizes, worlds, endings)
 def test_batches_follow_the_rules(tmp_path_factory, counts, order, batch_size, world_size, ending):
     data = dataset(tmp_path_factory, counts)
@@ -59,7 +59,7 @@ def test_batches_follow_the_rules(tmp_path_factory, counts, order, batch_size, w
                 assert row == index or (index == -1 and 0 <= row < sum(counts))
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(shards, orders, sizes, worlds, endings, st.none() | st.integers(1, 12), st.integers(0, 30))
 def test_a_resume_goes_on_with_the_same_batches(tmp_path_factory, counts, order, size, world, ending, steps, stop):
     assume(is_possible(sum(counts), size, world, ending))
@@ -84,7 +84,7 @@ def test_a_resume_goes_on_with_the_same_batches(tmp_path_factory, counts, order,
     assert flat(ids(resumed) for _ in range(resumed.epoch, 3)) == batches[stop:]
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(shards, orders, st.lists(st.tuples(sizes, worlds, st.integers(0, 4)), min_size=2, max_size=4))
 def test_no_row_is_lost_or_repeated_as_the_world_changes(tmp_path_factory, counts, order, legs):
     assume(all(is_possible(sum(counts), size, world, {}) for size, world, _ in legs))

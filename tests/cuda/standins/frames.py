@@ -10,7 +10,6 @@ import cupy
 import numpy as np
 import pyarrow as pa
 import pylibcudf as plc
-import torch
 
 from tests.cuda.standins import decoding
 
@@ -70,4 +69,10 @@ def install(patch, machine):
             return next(iter(self.values())).column.size()
 
     patch.setitem(sys.modules, "cudf", SimpleNamespace(DataFrame=DataFrame))
-    patch.setattr(cupy.cuda.runtime, "deviceSynchronize", lambda: torch.cuda.synchronize())
+
+    def device_synchronize():
+        for stream in list(machine.streams.values()):
+            if stream.index == machine.current.device:
+                stream.synchronize()
+
+    patch.setattr(cupy.cuda.runtime, "deviceSynchronize", device_synchronize)
