@@ -101,17 +101,26 @@ def _difference(ours: Any, theirs: Any) -> tuple[Any, Any]:
     return ours, theirs
 
 
+def _head(folder: Path, rows: int) -> Path:
+    """The first rows, in ten row groups: Petastorm's make_reader needs minutes for the first row of full-sized ones."""
+    (head := folder.with_name(f"{folder.name}-head")).mkdir(exist_ok=True)
+    table = pq.ParquetFile(min(folder.glob("*.parquet"))).read_row_group(0)[:rows]
+    pq.write_table(table, head / "part-0.parquet", row_group_size=rows // 10)
+    return head
+
+
 def _speeds(pythons: dict[str, str], data: Path, repeats: int) -> Iterator[Figure]:
     """Only the import differs. Each run is a new process, and the two packages take turns."""
     for name in "clicks", "wide":
-        folder, workload = workloads.write(name, data), workloads.WORKLOADS[name]
-        rows, columns = workload.files * workload.rows_per_file, len(pq.read_schema(next(folder.glob("*.parquet"))))
+        whole, workload = workloads.write(name, data), workloads.WORKLOADS[name]
+        columns = len(pq.read_schema(next(whole.glob("*.parquet"))))
         jobs = {
-            "BatchedDataLoader": ("batches", 0, 5),
-            "BatchedDataLoader with a shuffling queue": ("batches", workload.rows_per_group, 5),
-            "make_reader": ("rows", 0, 1),
+            "BatchedDataLoader": (whole, "batches", 0, 5),
+            "BatchedDataLoader with a shuffling queue": (whole, "batches", workload.rows_per_group, 5),
+            "make_reader": (_head(whole, workload.rows_per_group // 10), "rows", 0, 1),
         }
-        for label, (loader, capacity, target) in jobs.items():
+        for label, (folder, loader, capacity, target) in jobs.items():
+            rows = sum(pq.read_metadata(path).num_rows for path in folder.glob("*.parquet"))
             runs = []
             for _ in range(repeats):
                 arguments = "time", folder, loader, workload.batch_size, capacity, SECONDS

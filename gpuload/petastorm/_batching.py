@@ -12,6 +12,9 @@ from gpuload.errors import DataError, OptionTypeError
 
 Columns = dict[str, Any]  # tensors, or NumPy arrays of what cannot be a tensor
 
+_PLAIN = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64}
+_ONE_THREAD = 8192  # values; torch leaves its other threads alone for so few
+
 
 def size_of(columns: Columns) -> int:
     return int(next(iter(columns.values())).shape[0])
@@ -61,10 +64,20 @@ def batches(groups: Iterable[Columns], size: int) -> Iterator[Columns]:
 
 
 def taken(columns: Columns, rows: torch.Tensor) -> Columns:
-    return {
-        name: own.index_select(0, rows.to(own.device)) if isinstance(own, torch.Tensor) else own[rows.numpy()]
-        for name, own in columns.items()
-    }
+    def take(column: Any) -> Any:
+        if not isinstance(column, torch.Tensor):
+            return column[numbers]
+        if _is_plain(column):
+            return torch.from_numpy(column.numpy().take(numbers, 0))
+        return column.index_select(0, rows.to(column.device))
+
+    numbers = rows.numpy()
+    return {name: take(own) for name, own in columns.items()}
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether NumPy can do the work. torch's own threads would spin on the cores that decode."""
+    return tensor.is_cpu and tensor.dtype in _PLAIN and type(tensor) is torch.Tensor and not tensor.requires_grad
 
 
 def joined(parts: list[Columns]) -> Columns:
@@ -81,6 +94,11 @@ def uneven(name: str) -> OptionTypeError:
 def _joined(name: str, parts: list[Any]) -> Any:
     if not isinstance(parts[0], torch.Tensor):
         return np.concatenate(parts)
+    first = parts[0]
+    if first.numel() > _ONE_THREAD and all(
+        _is_plain(own) and (own.dtype, own.shape[1:]) == (first.dtype, first.shape[1:]) for own in parts
+    ):
+        return torch.from_numpy(np.concatenate([own.numpy() for own in parts]))
     try:
         whole = torch.cat(parts)
     except (RuntimeError, TypeError) as error:
