@@ -37,11 +37,12 @@ def main() -> int:
     parser.add_argument("python", help="of an environment that has Petastorm")
     parser.add_argument("--only", choices=("results", "speed"))
     parser.add_argument("--data", type=Path, default=Path("data"), help="where the workloads are kept")
+    parser.add_argument("--workloads", nargs="+", choices=("clicks", "wide"), default=["clicks", "wide"])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     pythons = {"gpuload.petastorm": sys.executable, "petastorm": args.python}
     failed = args.only != "speed" and not _results_agree(pythons)
-    for figure in _speeds(pythons, args.data.resolve(), args.repeats) if args.only != "results" else ():
+    for figure in _speeds(pythons, args.workloads, args.data.resolve(), args.repeats) if args.only != "results" else ():
         print(figure, flush=True)
         failed |= figure.missed
     return failed
@@ -102,16 +103,19 @@ def _difference(ours: Any, theirs: Any) -> tuple[Any, Any]:
 
 
 def _head(folder: Path, rows: int) -> Path:
-    """The first rows, in ten row groups: Petastorm's make_reader needs minutes for the first row of full-sized ones."""
+    """The first rows, in 25 row groups.
+
+    Petastorm's make_reader needs minutes for the first row of full-sized ones, and with ten it once gave no row at all.
+    """
     (head := folder.with_name(f"{folder.name}-head")).mkdir(exist_ok=True)
     table = pq.ParquetFile(min(folder.glob("*.parquet"))).read_row_group(0)[:rows]
-    pq.write_table(table, head / "part-0.parquet", row_group_size=rows // 10)
+    pq.write_table(table, head / "part-0.parquet", row_group_size=rows // 25)
     return head
 
 
-def _speeds(pythons: dict[str, str], data: Path, repeats: int) -> Iterator[Figure]:
+def _speeds(pythons: dict[str, str], names: list[str], data: Path, repeats: int) -> Iterator[Figure]:
     """Only the import differs. Each run is a new process, and the two packages take turns."""
-    for name in "clicks", "wide":
+    for name in names:
         whole, workload = workloads.write(name, data), workloads.WORKLOADS[name]
         columns = len(pq.read_schema(next(whole.glob("*.parquet"))))
         jobs = {
