@@ -133,10 +133,9 @@ def _uploaded_columns(pieces: list[Piece], layout: Layout, device: Device) -> di
     table = pa.concat_tables(
         pq.ParquetFile(piece.file.path).read_row_group(piece.group) for piece in pieces
     ).combine_chunks()
-    columns = unpack(
-        table.to_batches()[0], sources_of(layout, range(len(layout.outputs))), pieces[0], Encoder(device.host)
-    )
-    for source, values in columns.items():
+    columns = {}
+    for source in sources_of(layout, range(len(layout.outputs))):  # one at a time, so that each is owned by its array
+        values = unpack(table.to_batches()[0], [source], pieces[0], Encoder(device.host))[source]
         count = len(values.owner)
         data = device.upload(Buffer(values.address, count * values.owner.type.byte_width, values))
         mask = device.upload(Buffer(values.validity, (values.bit + count + 7) // 8 * bool(values.validity), values))

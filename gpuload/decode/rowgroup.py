@@ -69,7 +69,9 @@ class RowGroup:
             stored = self._reader.iter_batches(rows, [self._group], leaves, use_threads=False)
         else:
             stored = (_no_columns(min(rows, self.rows - start)) for start in range(0, self.rows, rows))
-        unlike, start = {name for name in names if not self._view.is_as_stored(name, self._footer)}, 0
+        start, unlike = 0, set[str]()
+        if not self._footer.schema.equals(self._view.schema):
+            unlike = {name for name in names if not self._view.is_as_stored(name, self._footer)}
         for batch in stored:
             if (stop := start + len(batch)) > self.rows:
                 break

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuload.columns.layout import Group, Layout, Numbers, Output, Source
 
-_SLAB_COLUMNS = 16
+_SLAB_COLUMNS = 32
 
 
 class Slab(NamedTuple):
@@ -45,7 +45,7 @@ def _names_by_slab(outputs: Iterable[Output]) -> list[list[str]]:
         if slabs and len(slabs[-1]) + len(names) <= _SLAB_COLUMNS:
             slabs[-1] += names
         elif names:
-            size = len(names) if len(names) <= 2 * _SLAB_COLUMNS else _SLAB_COLUMNS
+            size = 2 * _SLAB_COLUMNS
             slabs += [names[start : start + size] for start in range(0, len(names), size)]
     return slabs
 

@@ -1,5 +1,6 @@
 """A record batch's columns as Values, which pack reads."""
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,15 +17,23 @@ from gpuload.decode.selection import Flags
 from gpuload.decode.vectors import densified
 from gpuload.device.cpu import CpuDevice
 from gpuload.plan.order import Ints, edges_of
+from gpuload_kernels.arrow import number_columns
+
+_MANY_SOURCES = 8
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def unpack(
     batch: pa.RecordBatch, sources: Sequence[Source], piece: Piece, encode: Encoder
 ) -> dict[Source, Values | pa.Array]:
-    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    found = {}
+    found, plain = {}, _plain_numbers(batch) if len(sources) >= _MANY_SOURCES else {}
     for source in sources:
-        array = column_at(columns[source.path[0]], source.path)
+        if (name := source.path[0]) in plain and source.form == "scalar" and not source.coder:
+            found[source] = plain[name]
+            continue
+        array = column_at(batch[name], source.path)
         if source.form == "object":
             found[source] = _objects(array)
             continue
@@ -35,6 +44,15 @@ def unpack(
         values = encode({source: Keys.of(array)}, piece)[source] if source.coder else _numbers(array, source, piece)
         found[source] = values if offsets is None else values._replace(offsets=offsets, present=present)
     return found
+
+
+def _plain_numbers(batch: pa.RecordBatch) -> dict[str, Values]:
+    """The columns that need no conversion, in one call. Asking pyarrow about each would hold the GIL for longer."""
+    batch.validate()  # kernels do not check bounds
+    schema, arrays = batch.__arrow_c_array__()
+    table = number_columns(_capsule_address(schema, b"arrow_schema"), _capsule_address(arrays, b"arrow_array"))
+    rows = zip(batch.schema.names, table.tolist(), strict=True)
+    return {name: Values(address, validity, bit, arrays) for name, (address, validity, bit) in rows if address}
 
 
 def _numbers(array: pa.Array, source: Source, piece: Piece) -> Values:

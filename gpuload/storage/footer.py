@@ -108,7 +108,7 @@ class Footer:
         return self.file.size - len(self._raw), self._raw
 
     def open(self, source: Any, **options: Any) -> pq.ParquetFile:
-        return pq.ParquetFile(
+        return _ByNumber(
             source,
             metadata=self.metadata,
             pre_buffer=False,
@@ -127,8 +127,15 @@ class Footer:
         return found
 
 
+class _ByNumber(pq.ParquetFile):  # type: ignore[misc]
+    """We ask for columns by number, so pyarrow is spared indexing their names, in Python, for each row group."""
+
+    def _build_nested_paths(self) -> None:
+        pass
+
+
 def _parsed(raw: bytes) -> pq.ParquetFile:
-    return pq.ParquetFile(pa.BufferReader(raw), coerce_int96_timestamp_unit="us")
+    return _ByNumber(pa.BufferReader(raw), coerce_int96_timestamp_unit="us")
 
 
 def parse(data: bytes | memoryview, root: int) -> tuple[Any, int]:

@@ -8,7 +8,7 @@ out=${1:-build/gpu}
 steps=("${@:2}")
 [ ${#steps[@]} -gt 0 ] || steps=(doctor tests sanitizer profile benchmark)
 mkdir -p "$out"
-export PYTHONPATH=.:kernels PYTHONUNBUFFERED=1
+export PYTHONPATH=.:kernels${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 has() { command -v "$1" >/dev/null || { echo "$1 is not on PATH, so this step did not run." && false; }; }
 
