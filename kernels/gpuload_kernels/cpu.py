@@ -14,7 +14,7 @@ from gpuload_kernels.order import feistel, locate, mark_part, pad, pick, sample_
 from gpuload_kernels.simd import SIDE, copy_bytes, prefetch, transpose
 
 _TILE_BYTES = 128 << 10  # of output that is transposed at a time, so that it stays in cache
-_AHEAD = 64  # rows between a prefetch and its use
+_AHEAD = 32  # rows between a prefetch and its use
 
 
 @shared
@@ -220,6 +220,7 @@ def _copy_rows(picked: Any, slots: int, bases: Any, target: int, row_bytes: int)
         if row_bytes > 8:  # as many for every row, wherever it starts, so that the branch is predicted
             for line in range((reach + 62) >> 6):
                 prefetch(soon + min(64 * line + 64, reach - 1))
+                prefetch(target + (i + ahead) * row_bytes + 64 * line)  # a store that misses holds up the rest
         copy_bytes(target + i * row_bytes, locate(picked[i], bases, row_bytes), row_bytes)
 
 

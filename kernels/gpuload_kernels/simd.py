@@ -14,12 +14,12 @@ _I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
-    """Start fetching the cache line at `address` into L2. Any address is safe."""
+    """Start fetching the cache line at `address` into L1. Any address is safe."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _BYTES), _I32(0), _I32(2), _I32(1)])
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), _I32(0), _I32(3), _I32(1)])
         return context.get_dummy_value()
 
     return types.none(types.int64), lower
