@@ -52,7 +52,7 @@ class Process:
         print(json.dumps(question), file=asked, flush=True)
         while not select.select([answers], [], [], 0.05 if watch else 1)[0]:
             if time.monotonic() > deadline:
-                raise Failure(f"no epoch in {self._patience:g} s")
+                raise Failure(f"over the limit of {self._patience:g} s")
             self.peak = max(self.peak, self.memory() if watch else 0)
         reply = json.loads(answers.readline() or '{"error": "its process died"}')
         if "error" in reply:

@@ -17,8 +17,8 @@ from gpuload.columns import schema as arrow
 from gpuload.errors import OptionError, OptionTypeError, listed
 
 types = pa.types
-_COMPARISONS = {"=": eq, "==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
-_OPERATORS = (*_COMPARISONS, "in", "not in")
+COMPARISONS = {"=": eq, "==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
+OPERATORS = (*COMPARISONS, "in", "not in")
 _FAMILIES = {
     "number": (types.is_integer, types.is_floating, types.is_decimal),
     "text": (arrow.is_text, arrow.is_bytes),
@@ -40,23 +40,23 @@ class Term(NamedTuple):
             raise OptionTypeError(
                 f"A filter names a column by a string, and a struct's field by a tuple; got {name!r}."
             )
-        if operator not in _OPERATORS:
-            raise OptionError(f"The filter on {name!r} has the operator {operator!r}. Use {listed(_OPERATORS, 9)}.")
-        if operator not in _COMPARISONS and (isinstance(value, str | bytes) or not isinstance(value, Iterable)):
+        if operator not in OPERATORS:
+            raise OptionError(f"The filter on {name!r} has the operator {operator!r}. Use {listed(OPERATORS, 9)}.")
+        if operator not in COMPARISONS and (isinstance(value, str | bytes) or not isinstance(value, Iterable)):
             raise OptionTypeError(f"The filter on {name!r} needs a list of values after {operator!r}; got {value!r}.")
         try:
-            values = _array([value] if operator in _COMPARISONS else value)
+            values = _array([value] if operator in COMPARISONS else value)
         except (pa.ArrowException, OverflowError, TypeError, ValueError):
             raise OptionTypeError(
                 f"The filter on {name!r} has a value that Arrow cannot hold: {value!r:.200}."
             ) from None
-        if _COMPARISONS.get(operator) in (lt, le, gt, ge) and values.null_count:
+        if COMPARISONS.get(operator) in (lt, le, gt, ge) and values.null_count:
             raise OptionError(f"The filter on {name!r} compares with None by {operator!r}. Use '==' or '!=' for nulls.")
         return cls(name, operator, values)
 
     def expression(self, kind: pa.DataType | None) -> pc.Expression:
         """`kind` is the column's type, if it is known."""
-        column, values, compare = pc.field(self.name), self.values, _COMPARISONS.get(self.operator)
+        column, values, compare = pc.field(self.name), self.values, COMPARISONS.get(self.operator)
         if compare and values.null_count:
             return column.is_valid() if compare is ne else column.is_null()
         if kind is not None and _family(kind) and values.null_count < len(values):

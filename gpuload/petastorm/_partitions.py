@@ -1,18 +1,15 @@
 """Partition keys as Petastorm reads them, since a split hashes their spelling; and the filters on them."""
 
 import functools
-import operator
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gpuload.dataset.terms import COMPARISONS, OPERATORS
 from gpuload.errors import OptionError, OptionTypeError, listed, warn
 from gpuload.storage import names
 from gpuload.storage.files import File
-
-_COMPARISONS = {"=": operator.eq, "==": operator.eq, "!=": operator.ne, "<": operator.lt, ">": operator.gt}
-_COMPARISONS |= {"<=": operator.le, ">=": operator.ge}
 
 
 def respelt(files: list[File], roots: Collection[str], texts: Collection[str]) -> tuple[list[File], set[str]]:
@@ -44,8 +41,8 @@ def passing(filters: Any, keys: Sequence[str]) -> Any:
         alternatives = [[(key, op, value) for key, op, value in terms] for terms in given]
     except (TypeError, ValueError, IndexError, KeyError):
         raise OptionTypeError(f"{wanted}; got {filters!r}.") from None
-    if odd := [op for terms in alternatives for _, op, _ in terms if op not in (*_COMPARISONS, "in", "not in")]:
-        raise OptionError(f"{wanted}, with the operators {listed([*_COMPARISONS, 'in', 'not in'], 9)}; got {odd[0]!r}.")
+    if odd := [op for terms in alternatives for _, op, _ in terms if op not in OPERATORS]:
+        raise OptionError(f"{wanted}, with the operators {listed(OPERATORS, 9)}; got {odd[0]!r}.")
     if idle := sorted({key for terms in alternatives for key, *_ in terms if key not in keys}):
         warn(
             f"As in Petastorm, filters choose partitions only, so the terms on {listed(idle)} drop no row. Use a "
@@ -59,7 +56,7 @@ def passing(filters: Any, keys: Sequence[str]) -> Any:
             read = {bool: lambda own: own.lower() in ("true", "1")}.get(type(value)) or getattr(
                 value, "fromisoformat", type(value)
             )
-            return text is not None and bool(_COMPARISONS[op](read(text), value))
+            return text is not None and bool(COMPARISONS[op](read(text), value))
         except (TypeError, ValueError, ArithmeticError):
             raise OptionTypeError(
                 f"filters compare {key!r} with {value!r}, but a folder has {text!r} for it."
