@@ -75,6 +75,19 @@ def test_the_cache_is_used_but_not_after_an_edit_to_a_helper(copy):
     assert result() == ["42", "0"]
 
 
+def test_code_that_a_race_has_cached_under_another_type_is_not_run(tmp_path):
+    (tmp_path / "loop.py").write_text("from gpuload_kernels.jit import cpu_loop\ndouble = cpu_loop(lambda x: 2 * x)")
+    program = python("from loop import double; print(double(2), double(1.25), sum(double.stats.cache_hits.values()))")
+
+    def result():
+        return run(program, cwd=tmp_path, NUMBA_CACHE_DIR="").stdout.split()
+
+    assert result() == ["4", "2.5", "0"]
+    first, second = sorted(tmp_path.glob("__pycache__/*.nbc"))
+    second.write_bytes(first.read_bytes())
+    assert [result(), result()] == [["4", "2.5", "1"], ["4", "2.5", "2"]]
+
+
 def test_kernels_run_where_nothing_can_be_written(copy):
     (copy / "__pycache__").touch()  # a file in the way stops root too
     nowhere = str(copy / "__pycache__/x")
