@@ -1,5 +1,7 @@
 # Each target installs what it needs into a virtual environment in this folder.
 PYTHON ?= python3
+# By file, so that a file's cluster or trained model is made once.
+PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-heavy test-cudf test-petastorm bench compare compare-petastorm
 
@@ -10,12 +12,12 @@ test: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/pytest -q
+	.venv/bin/pytest -q $(PARALLEL)
 
 # mypy again, since here it can hold our cuDF calls to pylibcudf's own stubs.
 test-heavy: .venv-cuda/ready
 	.venv-cuda/bin/mypy
-	.venv-cuda/bin/pytest -q tests/cuda tests/interop tests/trainers tests/packaging
+	.venv-cuda/bin/pytest -q $(PARALLEL) tests/cuda tests/interop tests/trainers tests/packaging
 
 # The oldest pylibcudf, with the whole cudf package imported beside it. That brings an older numba, with its own cache.
 test-cudf: .venv-cudf/ready

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuload.errors import OptionError
 from gpuload.plan.cutter import Cutter
 from gpuload.plan.mixing import Blend, Mixer, Mixture
 from gpuload.plan.order import EpochOrder, Ints, Window, readied
@@ -12,6 +13,7 @@ from gpuload.plan.sizing import Orders
 from gpuload.plan.steps import Place, Stepping, deal, pad
 
 _MOST_STEPS = 256  # a chunk's batches are all made in one go, under the GIL
+_MOST_TURNS = 1 << 62  # of a mixture, so that sums of them stay within int64
 _MOST_CELLS = 1 << 20  # dealing works on a table of steps by lanes
 
 
@@ -46,7 +48,10 @@ def schedule(
         most = max(1, min(most, _MOST_STEPS, _MOST_CELLS // order.lanes))
         if isinstance(source, Mixture):  # its sources take no notice of its epochs
             cutter = mixer = mixer or Mixer(source, order, load_samples)
-            before = epoch * stepping.samples
+            if (before := epoch * stepping.samples) + stepping.samples > _MOST_TURNS:
+                raise OptionError(
+                    f"A Mix ends after 2**62 samples, and epoch {epoch} goes beyond. Seek an earlier step."
+                )
             most = max(1, min(most, source.chunk_samples(order.lanes) // stepping.batch_size))
         else:
             cutter, before = Cutter(EpochOrder(source, readied(order, source, load_samples), epoch)), 0

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import inspect
 import re
+import types
 
 import pyarrow as pa
 import pytest
@@ -88,13 +89,15 @@ class Opaque:
 def test_host_tensors_are_moved_inside_any_container(machine, data, uninstall, without):
     def collate(batch):
         one, Pair = torch.ones(2, 3).T, collections.namedtuple("Pair", "a b")
-        return collections.OrderedDict(x=[Pair(one, "text"), (Frozen(one), None)])
+        deep = types.MappingProxyType({"y": collections.deque([types.SimpleNamespace(z=one)])})
+        return collections.OrderedDict(x=[Pair(one, "text"), (Frozen(one), deep)])
 
     uninstall(without)
     result = next(iter(gl.Loader(data, 10, collate=collate, device=1)))
-    (pair, (frozen, _)) = result["x"]
+    (pair, (frozen, deep)) = result["x"]
     assert (type(result), pair.b, machine.contexts) == (collections.OrderedDict, "text", {1})
-    assert [(own.is_cuda, own.tolist()) for own in (pair.a, frozen.value)] == [(True, [[1, 1]] * 3)] * 2
+    moved = pair.a, frozen.value, deep["y"][0].z
+    assert [(own.is_cuda, own.tolist()) for own in moved] == [(True, [[1, 1]] * 3)] * 3
 
 
 @pytest.mark.parametrize("wrap", [lambda ids: ids, lambda ids: ids.clone()], ids=["the batch's", "a new one"])

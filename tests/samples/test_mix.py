@@ -92,6 +92,9 @@ def test_a_far_step_is_reached_in_closed_form_and_a_copy_goes_on_alike(sources):
     loader.seek(10**12)
     copy = pickle.loads(pickle.dumps(loader))
     assert next(iter(copy))["id"].equal(next(iter(loader))["id"])
+    loader.seek(2**62)
+    with pytest.raises(gl.Error, match="Seek an earlier step"):
+        next(iter(loader))
 
 
 def test_a_window_is_not_read_again_when_the_mixtures_epoch_ends(sources, loads):
