@@ -11,7 +11,7 @@ from benchmarks import jobs
 
 
 def run(probe: str, name: str, folder: Path, env: dict[str, str] | None = None) -> float:
-    command = [sys.executable, "-m", "benchmarks.probes", probe, name, str(folder)]
+    command = [sys.executable, "-W", "ignore::UserWarning", "-m", "benchmarks.probes", probe, name, str(folder)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=env, cwd=Path(__file__).parents[1])
     return float(json.loads(output.stdout))
 

@@ -173,7 +173,7 @@ def cautions(setting: Setting, place: Place, extent: Extent, options: Options) -
     if order.shuffle and extent.largest_shard > order.window:
         yield (
             f"A row group of {extent.largest_shard:,} samples is larger than the window of {order.window:,}, "
-            "so it is only shuffled locally. Raise shuffle_window, or write smaller row groups."
+            "so it is only shuffled piece by piece. Raise shuffle_window, or write smaller row groups."
         )
     reading = (order.lanes + size - math.gcd(order.lanes, size)) / order.lanes
     if reading >= 1.5 and extent.samples > order.window:

@@ -36,7 +36,7 @@ class Loader:
         source: a `Dataset`, or anything that `Dataset` takes; or a `Packed`, `Windows` or `Mix`.
         batch_size: samples in a batch on each rank.
         columns: a list of names, or a dict from output name to a name or a spec. By default, all.
-        fill: what nulls become in numeric columns whose spec does not say.
+        fill: what nulls become in tensors, ids too, whose spec does not say.
         shuffle: True, False or "local", which keeps each shard in its lane in every epoch. By default False,
             or what a loaded state says.
         seed: by default 0, or what a loaded state says.
@@ -49,7 +49,7 @@ class Loader:
         steps: batches in a pass, taken from the endless run of epochs; `math.inf` never ends.
         device: "auto" is the current CUDA device if there is one, else the CPU.
         decoder: "cudf" or "arrow" insists on that decoder.
-        workers: threads that decode. By default the rank's share of the cores.
+        workers: threads that decode and gather. By default the rank's share of the cores.
         client: a `distributed.Client` whose workers read the footers and decode instead.
         memory_limit: bytes to hold when reading ahead; on a GPU, of its memory. By default, what is free.
         cache: keep decoded blocks in the memory of the "device" or the "host", or in a folder that jobs may share,

@@ -26,7 +26,7 @@ _ELSEWHERE = {
     },
 }
 _MEMORIES = ("device", "host")
-_MISTAKES = ("", "gpu", "cuda", "cpu", "ram", "memory", "disk", "auto", "none", "true", "false")
+_MISTAKES = ("", "gpu", "cuda", "cpu", "ram", "memory", "disk", "auto", "none", "true", "false", "null", "local-disk")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Options:
     cache_limit: int | None
     transform: Transform | None
     collate: Callable[[Any], Any] | None
-    shards_workers: bool  # made inside a DataLoader's worker and given a rank, so meant to be one of several
+    shards_workers: bool  # made inside a DataLoader's worker with a rank of that worker's own
 
     @property
     def caches_in_folder(self) -> bool:
@@ -65,8 +65,8 @@ class Options:
                 lanes=optional("lanes", checks.whole, 1, MOST_LANES),
                 window=optional("shuffle_window", window_of),
             ),
-            rank=optional("rank", checks.whole),
-            world_size=optional("world_size", checks.whole, 1, MOST_LANES),
+            rank=(rank := optional("rank", checks.whole)),
+            world_size=(world_size := optional("world_size", checks.whole, 1, MOST_LANES)),
             drop_last=checks.flag("drop_last", given["drop_last"]),
             pad_last=checks.flag("pad_last", given["pad_last"]),
             steps=optional("steps", _steps),
@@ -78,7 +78,7 @@ class Options:
             cache_limit=optional("cache_limit", checks.byte_size),
             transform=None if given["transform"] is None else checked(given["transform"]),
             collate=optional("collate", _collate),
-            shards_workers=world.dataloader_workers() > 0 and given["rank"] is not None,
+            shards_workers=world.is_a_workers_rank(rank, world_size),
         )
         if options.drop_last and options.pad_last:
             raise OptionError("drop_last and pad_last both say what to do with a short last step. Pass only one.")

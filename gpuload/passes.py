@@ -19,6 +19,8 @@ from gpuload.plan.sizing import Orders
 from gpuload.plan.state import State
 from gpuload.plan.steps import Place, Stepping
 
+_MOST_PEEKS = 2  # more are a loop that trains on one batch for ever
+
 
 @dataclass
 class _Run:
@@ -112,6 +114,11 @@ class Passes:
             messages.append(
                 "The last pass was abandoned, and this one takes the next epoch. Unless every rank did the same, "
                 "they now disagree and rows will repeat. Call loader.set_epoch(epoch) before each pass."
+            )
+        if self.cursor.peeks > _MOST_PEEKS:
+            messages.append(
+                "The loader is still at its first batch: a first pass that is left after one batch is a peek, and "
+                "does not count. To move on, keep one iterator, or pass steps=1 and let each loop end."
             )
         if dropped := self.cursor.stranded(stepping):
             messages.append(

@@ -49,6 +49,7 @@ class Sources:
         narrow = not transform and all(isinstance(part, Packed) and part._fits_int32(fill) for part in parts)
         if not isinstance(given, Mix):
             return cls((_source(given, columns, fill, transform, [], narrow),))
+        columns = list(columns) if isinstance(columns, Iterator) else columns  # each source goes through them
         made = [] if given._source_column is None else [SourceNumbers((given._source_column,), ())]
         each = []
         for name, part in given._parts.items():

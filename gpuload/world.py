@@ -18,6 +18,14 @@ def dataloader_workers() -> int:
     return worker.num_workers if worker else 0
 
 
+def is_a_workers_rank(rank: int | None, size: int | None) -> bool:
+    """Whether this is a DataLoader's worker, and `rank` counts it: as rank x workers + id, or as id x ranks + rank."""
+    worker = torch.utils.data.get_worker_info()
+    if not worker or rank is None or not size or size % worker.num_workers:
+        return False
+    return worker.id in (rank % worker.num_workers, rank // (size // worker.num_workers))
+
+
 def rank(given: int | None, size: int) -> int:
     if given is None and size > 1:
         given, launched = _launched()

@@ -90,7 +90,7 @@ def _warnings(report: dict[str, Any], index: ShardIndex, layout: Layout, names: 
         )
     if groups["most_rows"] > window["rows"]:
         fix = f"Pass shuffle_window={groups['most_rows']}, or write smaller row groups."
-        what = f"A row group of {groups['most_rows']:,} rows is larger than the window, so it is only shuffled locally."
+        what = f"A row group of {groups['most_rows']:,} rows exceeds the window, so it is shuffled piece by piece."
         yield warning("large row groups", f"{what} {fix}")
     few = window["rows"] < rows and window["row_groups"] < _ENOUGH_SHARDS
     if few and (unmixed := [name for name in sorted_columns(index) if name in names]):

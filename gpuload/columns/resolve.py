@@ -65,7 +65,12 @@ def laid_out(outputs: tuple[Output, ...], contents: Contents) -> Layout:
     return Layout(outputs, max(1.0, totals[0]), max(1.0, totals[1]), max(1.0, totals[2]))
 
 
-def unfilled_null(path: Path, dtype: str, where: str) -> DataError:
+def unfilled_null(path: Path, dtype: str, where: str, are_ids: bool) -> DataError:
+    if are_ids:
+        return DataError(
+            f"Column {shown(path)} has nulls in {where}, and they have no id. Give Category an unknown=, or put the "
+            "spec inside one that has a fill=, as in Column(Hashed(name, 1000), fill=1000)."
+        )
     return DataError(
         f"Column {shown(path)} has nulls in {where}, and {dtype} has no value for them. Give the Loader or the "
         f"column's spec a fill= that fits {dtype}, or a float dtype; Column and Stack also take mask=True."
@@ -173,7 +178,7 @@ class _Resolver:
         fills = self._fills(key, spec.fill, inputs, dtype, mask)
         for found, fill in zip(inputs, fills, strict=True):
             if fill is None and found.path in self._contents.nulls:
-                raise unfilled_null(found.path, dtype, repr(self._contents.nulls[found.path]))
+                raise unfilled_null(found.path, dtype, repr(self._contents.nulls[found.path]), bool(found.coder))
         sources, groups = _grouped(inputs, dtype, fills)
         return Dense(key, sources, dtype, groups, shape, math.prod(shape), mask)
 

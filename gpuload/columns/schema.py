@@ -113,6 +113,8 @@ class Fields:
             if found := [self.find(known) for known in self._types if fnmatchcase(known, name)]:
                 return found
             hint = did_you_mean(name, self._types) or f" The columns are {listed(self._types, 20)}."
+            if ".*" in name and any(fnmatchcase(known, name.replace(".*", "*")) for known in self._types):
+                hint = f" It is a glob, not a regular expression: try {name.replace('.*', '*')!r}."
             raise ColumnError(f"No column matches {name!r}.{hint}")
         return [self.find(name)]
 
@@ -126,7 +128,7 @@ class Fields:
         if self.is_struct(name.split(".")[0]):
             hint = f" A struct's field is named by a tuple: {tuple(name.split('.'))!r}."
         elif any(fnmatchcase(column, name) for column in known):
-            hint = f" Only Stack and Jagged take a glob: Stack({name!r})."
+            hint = f" Only Stack and Jagged take a glob: Stack({name!r}), or for ids Stack(Hashed({name!r}, n))."
         else:
             hint = did_you_mean(name, known) or f" The columns are {listed(known, 20)}."
         return f"There is no column {name!r}.{hint}"

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import pyarrow as pa
 
@@ -14,7 +14,7 @@ from gpuload.dataset.catalog import Catalog
 from gpuload.dataset.choice import Choice
 from gpuload.dataset.filters import filter_of
 from gpuload.dataset.runner import Runner
-from gpuload.errors import OptionTypeError
+from gpuload.errors import OptionTypeError, UnsupportedError
 from gpuload.storage.access import Access
 from gpuload.storage.listing import PathLike, Source, places_of
 
@@ -114,6 +114,11 @@ class Dataset:
 
     def __len__(self) -> int:
         return self._index.extent.samples
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise UnsupportedError(
+            "A gpuload.Dataset is not a torch Dataset, and cannot be indexed. Pass it to gpuload.Loader."
+        )
 
     def __repr__(self) -> str:
         files, shards = len(self._index.files), self._index.extent.shards

@@ -54,6 +54,9 @@ class ShardIndex:
         levels = zip(*(path[:-1] for path in paths), strict=False)
         root = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
         names = ["/".join(path[root:]) for path in paths]
+        # A partition that all files share may lie above that folder, and another one's files may look the same.
+        shared = dict(self.files[0].partition if self.files else ()).items()
+        names += [f"{key}={text}" for key, text in shared if all((key, text) in own.partition for own in self.files)]
         counts = [own.tolist() for own in np.split(self.counts, self.groups.cumsum()[:-1])]
         selected = [self.digests.tolist()] if self.digests.any() else []
         fingerprint = digest([names, [file.size for file in self.files], counts, *selected])

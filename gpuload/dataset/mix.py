@@ -25,7 +25,7 @@ class Mix:
     Args:
         sources: a dict from name to `(source, weight)`. The sources are all data sets, all `Packed` or all `Windows`,
             and give the same columns. A weight is a share of the samples; they need not add up to 1.
-        samples: in an epoch of the mixture. By default, the sum of the sources' sizes.
+        samples: in an epoch of the mixture. By default, the sum of the sizes of the sources that have weight.
         source_column: the name of an output that gives each sample's source, as its place in `names`.
     """
 

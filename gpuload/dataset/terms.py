@@ -4,8 +4,10 @@ Left to itself, pyarrow converts the column instead, which fails on large intege
 converts anything to anything in silence.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import date, datetime
 from operator import eq, ge, gt, le, lt, ne
 from typing import Any, NamedTuple
 
@@ -44,8 +46,19 @@ class Term(NamedTuple):
             raise OptionError(f"The filter on {name!r} has the operator {operator!r}. Use {listed(OPERATORS, 9)}.")
         if operator not in COMPARISONS and (isinstance(value, str | bytes) or not isinstance(value, Iterable)):
             raise OptionTypeError(f"The filter on {name!r} needs a list of values after {operator!r}; got {value!r}.")
+        given = [value] if operator in COMPARISONS else list(value) if isinstance(value, Iterator) else value
+        if isinstance(given, list | tuple | set | frozenset):
+            dates = {
+                (isinstance(own, datetime), bool(getattr(own, "tzinfo", None)))
+                for own in given
+                if isinstance(own, date)
+            }
+            if len(dates) > 1:  # pyarrow would make them all like the first
+                raise OptionTypeError(
+                    f"The filter on {name!r} mixes dates and datetimes, or zoned and plain ones. Use one kind."
+                )
         try:
-            values = _array([value] if operator in COMPARISONS else value)
+            values = _array(given)
         except (pa.ArrowException, OverflowError, TypeError, ValueError):
             raise OptionTypeError(
                 f"The filter on {name!r} has a value that Arrow cannot hold: {value!r:.200}."
@@ -68,6 +81,8 @@ class Term(NamedTuple):
                 values = values.cast(pa.float64(), safe=False)
             elif fitted := _exactly(values, kind):
                 values = fitted
+            elif types.is_integer(kind):
+                return _among_integers(column, compare, values[0].as_py(), kind)
             elif _family(kind) == "number":
                 column, values = column.cast(pa.float64(), safe=False), values.cast(pa.float64(), safe=False)
         if compare:
@@ -94,6 +109,15 @@ class Term(NamedTuple):
         return values
 
 
+def _among_integers(column: pc.Expression, compare: Any, value: Any, kind: pa.DataType) -> pc.Expression:
+    """For a value that the column cannot hold. As floats, large integers would be rounded."""
+    limits = np.iinfo(str(kind))
+    if compare not in (eq, ne) and limits.min <= value <= limits.max:
+        return compare(column, pa.scalar(math.ceil(value) if compare in (lt, ge) else math.floor(value), kind))
+    least = pa.scalar(limits.min, kind)  # it passes if any does; and a null stays null
+    return column >= least if compare(limits.min, value) else column < least
+
+
 def _family(kind: pa.DataType) -> str | None:
     return next((name for name, tests in _FAMILIES.items() if any(test(kind) for test in tests)), None)
 
@@ -105,7 +129,8 @@ def _exactly(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
             return values.cast(kind, safe=False)
         if types.is_decimal(kind):  # 0.1 as it is written
             return values.cast(pa.string()).cast(kind)
-        if (fitted := values.cast(kind)).cast(values.type, safe=False).equals(values):
+        fitted = values.cast(kind)  # which refuses a decimal's fraction, but not a time of day
+        if types.is_decimal(values.type) or fitted.cast(values.type, safe=False).equals(values):
             return fitted
     return None
 

@@ -116,8 +116,10 @@ class _Packer:
             for task in np.flatnonzero(problems)[:1]:
                 output, group, piece = [about for launch in launches for about in launch.about][task]
                 wrong, column = divmod(int(problems[task]), 1 << t.PROBLEM_BITS)
-                complaint = unfilled_null if wrong == t.UNFILLED_NULL else misfit
-                raise complaint(group.sources[column].path, output.dtype, str(piece))
+                source = group.sources[column]
+                if wrong == t.UNFILLED_NULL:
+                    raise unfilled_null(source.path, output.dtype, str(piece), bool(source.coder))
+                raise misfit(source.path, output.dtype, str(piece))
 
     def _add_columns(
         self, group: Group, members: list[Values], starts: list[int], transposes: bool

@@ -28,7 +28,7 @@ def call(rewrite: Rewrite, given: Any, where: object) -> Any:
             f"transform gave {len(result)} rows for {rows} of {where}. It must keep every row, since len() and "
             "resuming depend on the count. To drop rows, give Dataset filters=."
         )
-    names = result.column_names if isinstance(result, pa.Table) else list(result.columns)
+    names = frames.names_of(result)
     if odd := [name for name in names if not isinstance(name, str)]:
         raise DataError(f"transform must name its columns by strings, but gave {listed(odd)} for {where}.")
     if len(set(names)) < len(names):

@@ -16,7 +16,11 @@ from gpuload.device.base import Buffer, Fence, Shape
 from gpuload.device.pool import Pool
 from gpuload_kernels import cpu
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# For cgroups 2 and 1: the limit, and the lines of the memory.stat beside it that count what cannot be reclaimed.
+_CGROUPS = {
+    Path("/sys/fs/cgroup/memory.max"): ("anon", "shmem"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"): ("total_rss", "total_shmem"),
+}
 
 
 class CpuDevice:
@@ -42,9 +46,11 @@ class CpuDevice:
         free = sys.maxsize  # where the system does not say
         with suppress(OSError, IndexError):
             free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-        for path in _CGROUP_LIMITS:  # a container sees the whole machine's memory
+        for path, kinds in _CGROUPS.items():  # a container sees the whole machine's memory
             with suppress(OSError, ValueError):
-                free = min(free, int(Path(path).read_text()))
+                free = min(free, limit := int(path.read_text()))
+                used = dict(map(str.split, path.with_name("memory.stat").read_text().splitlines()))
+                free = min(free, max(0, limit - sum(int(used.get(kind, 0)) for kind in kinds)))
         return free
 
     def empty(self, nbytes: int) -> Buffer:

@@ -77,7 +77,7 @@ class Producer:
     def run(self) -> None:
         last: Future[Gathered] = Future()
         try:
-            self._job.device.attach()  # it frees the device's memory
+            self._job.device.attach()  # since this thread drops the device's buffers
             while not self._stop.is_set():
                 if not self._events.empty() or not (
                     self._start_gather() or self._start_carry() or self._start_load() or self._plan()

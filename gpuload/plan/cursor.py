@@ -35,12 +35,13 @@ class Cursor:
     def __init__(self, steps: float | None) -> None:
         self.steps = steps
         self.uses_set_epoch = False
+        self.peeks = 0  # since the restore
         self._restored: State | int = 0  # a state, or steps from the start; construction counts as a restore
         self._passes: deque[Pass] = deque(maxlen=_REMEMBERED_PASSES)  # since the restore
         self._requested: int | None = None
 
     def restore(self, where: State | int) -> None:
-        self._restored, self._requested = where, None
+        self._restored, self._requested, self.peeks = where, None, 0
         self._passes.clear()
 
     def set_epoch(self, number: int) -> None:
@@ -114,6 +115,7 @@ class Cursor:
             peeked = last.delivered == 1 and len(self._passes) == 1
             if peeked or not last.delivered:
                 self._passes.pop()
+                self.peeks += peeked and last.requested is None
                 if self._requested is None:
                     self._requested = last.requested
 

@@ -45,7 +45,7 @@ class Mixture:
         return np.array(rows or [(whole, root, root)], np.int64)
 
     def order_of(self, source: int, order: Order) -> Order:
-        """A seed of its own, or translations would be shuffled alike; and its share of the window, down to a shard."""
+        """Its own seed, or sources of one size would get one order; and its share of the window, down to a shard."""
         least = min(int(self.counts[source].max()), order.window)
         window = max(int(order.window * self.weights[source]), least)
         return replace(order, seed=key_of("source", order.seed, self.names[source]), window=window)

@@ -105,5 +105,5 @@ def _difference(then: Mapping[str, Any], now: Identity) -> str:
             f"files and {now.samples} {unit}"
         )
     if then.get("names") != now.names:
-        return "the files have other names"
+        return "the files have other names, or are of another partition"
     return "the files have the same names, but other sizes or row groups, or filters choose other rows"

@@ -35,7 +35,8 @@ class Access:
         """With `by_url`, a plain path is local even if there is a file system."""
         text = os.fspath(entry) if isinstance(entry, os.PathLike) else entry
         if not isinstance(text, str):
-            raise OptionTypeError(f"{what} is a path or a URL; got {type(entry).__name__}.")
+            hint = " To join data sets, list their paths, or use Mix." * (type(entry).__name__ == "Dataset")
+            raise OptionTypeError(f"{what} is a path or a URL; got {type(entry).__name__}.{hint}")
         protocol, is_url, rest = text.partition("://")
         if not (rest if is_url else text):
             raise PathError(f"{what} is an empty string. Give a path or a URL.")

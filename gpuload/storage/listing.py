@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from gpuload.errors import OptionError, PathError, did_you_mean, listed, warn
+from gpuload.errors import OptionError, OptionTypeError, PathError, did_you_mean, listed, warn
 from gpuload.storage import names
 from gpuload.storage.access import Access, Place
 from gpuload.storage.files import File
+from gpuload.storage.local import twins
 from gpuload.threads import in_parallel
 
 PathLike = str | os.PathLike[str]
@@ -35,6 +36,8 @@ class Listing(NamedTuple):
 
 
 def places_of(source: Source, access: Access) -> list[Place]:
+    if hasattr(source, "batched_output"):  # listing it would read all its rows
+        raise OptionTypeError("A source is a path or a URL; got a Petastorm reader. Pass the URL that it was given.")
     entries = list(source) if isinstance(source, Iterable) and not isinstance(source, str | bytes) else [source]
     if not entries:
         raise PathError("The source is an empty list. Give at least one Parquet file, folder or glob.")
@@ -59,6 +62,8 @@ def list_files(places: Sequence[Place], version: int | None = None) -> Listing:
         if file.path == following.path:
             hint = " A URL's query does not tell files apart." * file.path.startswith("http")
             raise OptionError(f"The source names {file.path!r} twice, which would repeat its rows. Name it once.{hint}")
+    if pair := twins(files):  # which may be meant, as a way to weight a file
+        warn(f"{pair[0]!r} and {pair[1]!r} are the same file, by a link, so its rows come twice. Leave one out.")
     return Listing(files)
 
 
@@ -108,7 +113,14 @@ def _parquet_files(place: Place, seen: _Seen, threads: int) -> list[File]:
             f"These files have no bytes, and are passed over: {listed(sorted(blank), 3)}. Check that they had no rows."
         )
     sure = [file for file in sure if file.size]
-    return [*sure, *compress(unsure, in_parallel("gpuload-list", threads, _has_magic, unsure))]
+    found = list(compress(unsure, in_parallel("gpuload-list", threads, _has_magic, unsure)))
+    paths = {file.path for file in sure}
+    if copies := [file.path for file in found if re.sub(r"(\.[^./~]*|~)$", "", file.path) in paths]:
+        warn(
+            f"These files are named like backups of others, but are read as data: {listed(sorted(copies), 3)}. If "
+            "they repeat rows, move them or end the source in '*.parquet'."
+        )
+    return [*sure, *found]
 
 
 def _has_magic(file: File) -> bool:

@@ -4,12 +4,13 @@ import glob
 import os
 import stat
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from gpuload.errors import ReadError
+from gpuload.errors import ReadError, warn
 from gpuload.storage.files import Data, File, Range
-from gpuload.storage.names import fixed_folder, folders_above, is_bookkeeping, is_named_as_parquet
+from gpuload.storage.names import fixed_folder, folders_above, is_bookkeeping, is_named_as_other, is_named_as_parquet
 
 
 class LocalStore:
@@ -31,6 +32,7 @@ class LocalStore:
             file = self._entry(path)
             found |= {own.path: own for own in ([file] if file else self.walk(path))}
         top = fixed_folder(pattern)
+        _check_searched(pattern, top)
         folders = {top, *(folder for path in matches for folder in folders_above(path, top))}
         return list(found.values()), [f"{folder}/{name}" for folder in folders for name in self.names(folder)]
 
@@ -92,7 +94,37 @@ class LocalStore:
             empty = File(path, 0, "", self)
             if is_named_as_parquet(path):
                 raise empty.missing() from None
+            _mention_if_dead(path)
             return empty
+
+
+def twins(files: Sequence[File]) -> tuple[str, str] | None:
+    """Two paths that links make into one file, if there are any."""
+    alike = Counter((file.size, file.version) for file in files)
+    seen: dict[tuple[int, int], str] = {}
+    for file in files:
+        if file.store is LOCAL and alike[file.size, file.version] > 1:
+            with suppress(OSError):  # reading it will tell
+                status = os.stat(file.path)
+                if status.st_ino and (first := seen.setdefault((status.st_dev, status.st_ino), file.path)) != file.path:
+                    return first, file.path
+    return None
+
+
+def _check_searched(pattern: str, top: str) -> None:
+    """glob passes over a folder that it cannot list, and so would lose its rows in silence."""
+    for above in (top, *folders_above(pattern, top)):
+        for path in glob.iglob(above, recursive=True):
+            if os.path.isdir(path):
+                with suppress(FileNotFoundError), _translated(path):
+                    os.scandir(path).close()
+            elif not is_named_as_parquet(path):
+                _mention_if_dead(path)
+
+
+def _mention_if_dead(path: str) -> None:
+    if not is_named_as_other(path) and os.path.islink(path) and not os.path.exists(path):
+        warn(f"{path!r} is a link to nothing, and is passed over. If it stands for data, mend it or mount its target.")
 
 
 @contextmanager

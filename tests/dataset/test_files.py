@@ -37,6 +37,48 @@ def test_a_folder_as_writers_leave_it_gives_every_row_once(tmp_path, remote):
     assert rows(source) == list(range(29))
 
 
+@pytest.mark.parametrize("pattern", ["", "*/*.parquet", "**/*.parquet", "*/part-0.parquet"])
+def test_a_folder_that_cannot_be_searched_is_not_passed_over_in_silence(tmp_path, monkeypatch, pattern):
+    write_shards(tmp_path / "a", [2])
+    (tmp_path / "b").symlink_to(tmp_path / "unmounted")
+    with pytest.warns(gl.LoaderWarning, match="/b' is a link to nothing"):
+        assert rows(tmp_path / pattern) == [0, 1]
+
+    def shut(real):  # by a stand-in, since root may read anything
+        def search(path):
+            if os.path.basename(path.rstrip("/")) == "b":
+                raise PermissionError(13, "Permission denied")
+            return real(path)
+
+        return search
+
+    (tmp_path / "b").unlink()
+    write_shards(tmp_path / "b", [2])
+    with monkeypatch.context() as patch, refused(OSError, "/b': Permission denied"):
+        patch.setattr(os, "scandir", shut(os.scandir))
+        patch.setattr(os, "listdir", shut(os.listdir))
+        gl.Dataset(tmp_path / pattern)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "warning"),
+    [
+        ("latest.parquet", os.symlink, "are the same file, by a link"),
+        ("hard.parquet", os.link, "are the same file, by a link"),
+        ("part-0.parquet.bak", shutil.copy, "named like backups"),
+        ("part-0.parquet~", shutil.copy, "named like backups"),
+    ],
+)
+def test_a_file_that_comes_twice_is_pointed_out(tmp_path, name, make, warning):
+    write_shards(tmp_path, [2])
+    shutil.copy2(tmp_path / "part-0.parquet", tmp_path / "equal.parquet")
+    assert len(gl.Dataset(tmp_path)) == 4
+    make(tmp_path / "part-0.parquet", tmp_path / name)
+    with pytest.warns(gl.LoaderWarning, match=warning) as caught:
+        assert len(gl.Dataset(tmp_path)) == 6
+    assert name in str(caught[0].message)
+
+
 def test_files_folders_globs_and_lists_name_the_same_data(tmp_path, monkeypatch):
     folder = write_shards(tmp_path / "da[t]a", *[[2]] * 12)
     write_shards(folder / "_temporary", [5])

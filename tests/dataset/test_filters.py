@@ -84,6 +84,15 @@ PRICES = pa.array([Decimal("0.10"), Decimal("99999999.99")])
         (pa.array([0, 2**64 - 1], "uint64"), (">", -1), [0, 1]),
         (pa.array([0, 2**64 - 1], "uint64"), ("==", 2**64 - 1), [1]),
         (pa.array([0, 9], "int8"), ("<", 1000), [0, 1]),
+        ([2**63 - 1, 2**63 - 2, None], ("<", 2**63), [0, 1]),
+        ([2**63 - 1, 2**63 - 2, None], ("==", 2**63), []),
+        ([2**63 - 1, 5, None], ("!=", math.nan), [0, 1]),
+        ([2**60, 2**60 + 1], (">", Decimal(2**60) + Decimal("0.5")), [1]),
+        ([-6, -5], (">=", -5.5), [1]),
+        ([-6, -5], ("<=", -5.5), [0]),
+        ([5, 6], ("==", Decimal("5.0")), [0]),
+        ([5, 6], ("in", [Decimal("5.0"), Decimal("6.5")]), [0]),
+        ([5, 2**60], ("==", 2.0**60), [1]),
         (PRICES, (">", 1), [1]),
         (PRICES, ("==", 0.1), [0]),
         (PRICES, ("<", Decimal("0.105")), [0]),
@@ -194,3 +203,9 @@ def test_a_filter_that_is_not_deterministic_is_an_error(tmp_path):
 def test_bad_filters_are_refused(data, filters, builtin, message):
     with refused(builtin, message):
         gl.Dataset(data, filters=filters)
+
+
+@pytest.mark.parametrize("other", [NOON.date(), NOON.replace(tzinfo=datetime.UTC)])
+def test_kinds_of_instant_are_not_made_alike_in_silence(tmp_path, other):
+    with refused(TypeError, "Use one kind"):
+        gl.Dataset(write(tmp_path, {"x": [NOON]}), filters=[("x", "in", [other, NOON])])

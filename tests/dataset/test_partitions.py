@@ -102,3 +102,12 @@ def test_a_filter_that_rules_out_every_partition_gives_an_empty_data_set(days):
     assert (len(data.filter([("x", ">", 0)])), data.vocabulary("tag")) == (0, [])
     with refused(ValueError, "no rows that the filters"):
         gl.Loader(data, 1)
+
+
+def test_a_state_does_not_fit_another_partition_whose_files_look_the_same(tmp_path):
+    for day in 1, 2:
+        write_at(tmp_path / f"day={day}/a.parquet", {"x": [day] * 4})
+    state = gl.Loader(gl.Dataset(tmp_path, filters=[("day", "==", 1)]), 2).state_dict()
+    gl.Loader(tmp_path / "day=1", 2).load_state_dict(state)
+    with refused(ValueError, "state"):
+        gl.Loader(gl.Dataset(tmp_path, filters=[("day", "==", 2)]), 2).load_state_dict(state)

@@ -68,6 +68,12 @@ def test_a_peek_leaves_no_trace(loader, epochs, held):
     assert ids(loader) == epochs[2]
 
 
+def test_a_loop_of_peeks_is_told_that_it_does_not_move(loader, epochs):
+    assert [ids(loader, 1) for _ in range(3)] == [epochs[0][:1]] * 3
+    with pytest.warns(gl.LoaderWarning, match="still at its first batch"):
+        next(iter(loader))
+
+
 def test_a_peek_keeps_set_epoch(loader, epochs):
     loader.set_epoch(3)
     next(iter(loader))

@@ -62,7 +62,7 @@ def test_a_gpu_that_cannot_be_had_is_an_error_at_the_first_batch(data, options, 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"shuffle": True, "shuffle_window": 10}, "only shuffled locally"),
+        ({"shuffle": True, "shuffle_window": 10}, "only shuffled piece by piece"),
         ({"lanes": 2, "rank": 0, "world_size": 3, "shuffle_window": 20}, "about 2.0 times over"),
     ],
 )
@@ -72,3 +72,11 @@ def test_costs_are_warned_of_once_at_the_user_s_line(data, options, message):
         next(iter(loader))
     assert caught[0].filename == __file__
     assert ids(loader)
+
+
+def test_what_a_container_has_used_is_not_free(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuload.device.cpu._CGROUPS", {tmp_path / "memory.max": ("anon", "shmem")})
+    (tmp_path / "memory.max").write_text("1000000\n")
+    (tmp_path / "memory.stat").write_text("anon 900000\nfile 500000\nshmem 99900\n")
+    with refused(MemoryError, "only 100B is free"):
+        ids(gl.Loader(data, 10, shuffle=True))

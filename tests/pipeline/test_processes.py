@@ -97,6 +97,28 @@ def test_a_dataloader_around_it_is_explained(data, start, wrap):
     assert len(ids(held)) == 10
 
 
+class MadeInWorkers(torch.utils.data.IterableDataset):
+    def __init__(self, data, world_size, rank_of):
+        self.data, self.world_size, self.rank_of = data, world_size, rank_of
+
+    def __iter__(self):
+        rank = self.rank_of(torch.utils.data.get_worker_info().id)
+        return iter(gl.Loader(self.data, 10, columns=["id"], device="cpu", rank=rank, world_size=self.world_size))
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded", "ignore:This DataLoader will create")
+def test_a_dataloaders_workers_must_have_ranks_of_their_own(data):
+    def outer(world_size, rank_of):
+        dataset = MadeInWorkers(data, world_size, rank_of)
+        return iter(torch.utils.data.DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork"))
+
+    assert sorted(flat(ids(outer(2, lambda worker: worker)))) == list(range(103))
+    for world_size in 1, 2:
+        with pytest.raises(gl.Error, match="would repeat every row"):
+            ids(batches := outer(world_size, lambda worker: 0))
+        batches._shutdown_workers()
+
+
 def test_a_process_forked_while_threads_are_busy_can_load(busy):
     script = """
         import math, os, signal, sys, gpuload as gl
