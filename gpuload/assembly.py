@@ -114,10 +114,18 @@ class Parts:
             cache.serve((setting.rank, size, setting.orders))
             load = CachedLoad(load, cache, device)
 
-        sizes = budget.chunk_samples, budget.load_samples
+        chunks = schedule(
+            sources.shards,
+            setting.orders,
+            setting.stepping,
+            setting.rank,
+            place,
+            budget.chunk_samples,
+            budget.load_samples,
+        )
         tally.device = device.name
         job = Job(
-            chunks=schedule(sources.shards, setting.orders, setting.stepping, setting.rank, place, *sizes),
+            chunks=chunks,
             piece_of=sources.piece,
             size_of=sources.size_of,
             layout=layout,
@@ -175,10 +183,10 @@ def cautions(setting: Setting, place: Place, extent: Extent, options: Options) -
             f"A row group of {extent.largest_shard:,} samples is larger than the window of {order.window:,}, "
             "so it is only shuffled piece by piece. Raise shuffle_window, or write smaller row groups."
         )
-    reading = (order.lanes + size - math.gcd(order.lanes, size)) / order.lanes
-    if reading >= 1.5 and extent.samples > order.window:
+    rereads = (order.lanes + size - math.gcd(order.lanes, size)) / order.lanes
+    if rereads >= 1.5 and extent.samples > order.window:
         yield (
             f"The world size, {size}, does not divide lanes={order.lanes}, so the ranks read the data about "
-            f"{reading:.1f} times over. Pass a multiple of it as lanes=; after a restore that applies from the "
+            f"{rereads:.1f} times over. Pass a multiple of it as lanes=; after a restore that applies from the "
             "next epoch."
         )

@@ -23,7 +23,7 @@ from gpuload.passes import Passes
 from gpuload.pipeline.stats import Stats
 from gpuload.plan.state import State
 from gpuload.sources import Sources
-from gpuload.storage.listing import PathLike, Source
+from gpuload.storage.listing import PathLike, Paths
 
 if TYPE_CHECKING:
     import distributed
@@ -65,7 +65,7 @@ class Loader:
 
     def __init__(
         self,
-        source: Dataset | Packed | Windows | Mix | Source,
+        source: Dataset | Packed | Windows | Mix | Paths,
         batch_size: int,
         *,
         columns: Columns | None = None,

@@ -14,7 +14,7 @@ from gpuload.columns.resolve import Columns, resolve
 from gpuload.columns.specs import Ragged
 from gpuload.dataset.cuts import CutIndex
 from gpuload.dataset.index import ShardIndex, digest
-from gpuload.dataset.mix import Mix, Part
+from gpuload.dataset.mix import Member, Mix
 from gpuload.dataset.packed import Packed, token_column
 from gpuload.dataset.transformed import Transform, try_transform
 from gpuload.dataset.windows import Windows
@@ -44,7 +44,7 @@ class Sources:
     mixture: Mixture | None = None
 
     @classmethod
-    def of(cls, given: Part | Mix, columns: Columns | None, fill: object, transform: Transform | None) -> "Sources":
+    def of(cls, given: Member | Mix, columns: Columns | None, fill: object, transform: Transform | None) -> "Sources":
         parts = list(given._parts.values()) if isinstance(given, Mix) else [given]
         narrow = not transform and all(isinstance(part, Packed) and part._fits_int32(fill) for part in parts)
         if not isinstance(given, Mix):
@@ -136,15 +136,20 @@ class Sources:
 
     def cautions(self) -> Iterator[str]:
         for source in self.used:
-            if isinstance(index := source.index, CutIndex) and index.reading >= 2 and index.rows.decoded_bytes > _SMALL:
+            if isinstance(index := source.index, CutIndex) and index.rereads >= 2 and index.rows.decoded_bytes > _SMALL:
                 yield (
                     f"The row groups are short beside the samples of {index.described}, so each row is decoded and "
-                    f"held about {float(index.reading):.0f} times. Write larger row groups."
+                    f"held about {float(index.rereads):.0f} times. Write larger row groups."
                 )
 
 
 def _source(
-    part: Part, columns: Columns | None, fill: object, transform: Transform | None, made: Sequence[Output], narrow: bool
+    part: Member,
+    columns: Columns | None,
+    fill: object,
+    transform: Transform | None,
+    made: Sequence[Output],
+    narrow: bool,
 ) -> Source:
     """If it is `narrow`, blocks hold as int32 the tokens that batches have as int64: half the memory to fill."""
     index = part._index
@@ -176,8 +181,8 @@ def _source(
         if isinstance(part, Windows):
             batches = kinds.windowed(blocks, contents, part._index.form.length, part._static)
 
-    reading = float(index.reading) if isinstance(index, CutIndex) else 1
-    each = rows.extent.samples * reading / len(part)  # rows a sample
+    rereads = float(index.rereads) if isinstance(index, CutIndex) else 1
+    each = rows.extent.samples * rereads / len(part)  # rows a sample
     decoded = blocks.decoded_bytes * rows.rows / len(part)  # filters drop rows after they are decoded
     batches = replace(batches, block_bytes=blocks.block_bytes * each, decoded_bytes=decoded, rewrite=rewrite)
     return Source(index, rows, Reading(replace(blocks, rewrite=rewrite), rows.view, form), batches, contents.schema)

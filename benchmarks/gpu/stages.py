@@ -21,9 +21,10 @@ from gpuload.columns.layout import Layout, Source
 from gpuload.decode.arrow import ArrowDecoder
 from gpuload.decode.blocks import Block, Piece, Values
 from gpuload.decode.choose import why_no_cudf
+from gpuload.decode.clock import Clock
 from gpuload.decode.encode import Encoder
 from gpuload.decode.footers import Footers
-from gpuload.decode.load import Clock, HostLoad
+from gpuload.decode.load import HostLoad
 from gpuload.decode.pack import pack
 from gpuload.decode.rowgroup import View
 from gpuload.decode.slabs import sources_of

@@ -19,7 +19,8 @@ from gpuload.cluster import feeder
 from gpuload.cluster.connection import MOST_IN_FLIGHT, Answer, Cluster
 from gpuload.decode.blocks import Loaded, Piece
 from gpuload.decode.choose import Reading
-from gpuload.decode.load import Clock, uploaded
+from gpuload.decode.clock import Clock
+from gpuload.decode.load import uploaded
 from gpuload.device.base import Device
 from gpuload.errors import OptionTypeError, one_line
 

@@ -18,14 +18,14 @@ from gpuload.dataset.unify import Variant, key_types, unified
 from gpuload.decode.rowgroup import View
 from gpuload.decode.selection import Selection
 from gpuload.errors import Error, OptionError
-from gpuload.storage.access import Place
+from gpuload.storage.access import Location
 from gpuload.storage.files import File
 from gpuload.storage.footer import Footer
 from gpuload.storage.listing import list_files
 
 
 class Catalog:
-    def __init__(self, source: Sequence[Place], index: Place | None, version: int | None, runner: Runner) -> None:
+    def __init__(self, source: Sequence[Location], index: Location | None, version: int | None, runner: Runner) -> None:
         self.runner, self.saved = runner, index and IndexFile(index, source)
         listing = self.saved and self.saved.listing()
         if not listing:

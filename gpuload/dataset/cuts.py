@@ -54,14 +54,14 @@ class CutIndex:
         return self.cuts.counts
 
     @functools.cached_property
-    def reading(self) -> Fraction:
+    def rereads(self) -> Fraction:
         """The units that an epoch loads, with those that shards borrow, over those that there are."""
         units, loaded = self.cuts.units, np.maximum(self.cuts.units, self.cuts.reaches)[self.counts > 0]
         return Fraction(int(loaded.sum()), max(1, int(units.sum())))
 
     @functools.cached_property
     def extent(self) -> Extent:
-        counts, nbytes = self.counts, int(self.rows.decoded_bytes * self.reading)
+        counts, nbytes = self.counts, int(self.rows.decoded_bytes * self.rereads)
         return Extent(int(counts.sum()), int(np.count_nonzero(counts)), int(counts.max(initial=0)), nbytes)
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from gpuload.dataset.filters import filter_of
 from gpuload.dataset.runner import Runner
 from gpuload.errors import OptionTypeError, UnsupportedError
 from gpuload.storage.access import Access
-from gpuload.storage.listing import PathLike, Source, places_of
+from gpuload.storage.listing import PathLike, Paths, places_of
 
 if TYPE_CHECKING:
     import distributed
@@ -41,7 +41,7 @@ class Dataset:
 
     def __init__(
         self,
-        source: Source,
+        source: Paths,
         *,
         filters: Any = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -131,7 +131,7 @@ class Dataset:
         return parts
 
 
-def as_dataset(source: Dataset | Source, taker: str) -> Dataset:
+def as_dataset(source: Dataset | Paths, taker: str) -> Dataset:
     if type(source).__module__.startswith("gpuload.") and not isinstance(source, Dataset):
         raise OptionTypeError(f"{taker} takes a Dataset or a path; got {source!r}.")
     return source if isinstance(source, Dataset) else Dataset(source)

@@ -11,9 +11,9 @@ from gpuload.dataset.packed import Packed
 from gpuload.dataset.windows import Windows
 from gpuload.errors import DataError, OptionError, OptionTypeError
 from gpuload.plan.mixing import Mixture
-from gpuload.storage.listing import Source
+from gpuload.storage.listing import Paths
 
-Part = Dataset | Packed | Windows
+Member = Dataset | Packed | Windows
 _MOST_SAMPLES = 1 << 50
 
 
@@ -31,7 +31,7 @@ class Mix:
 
     def __init__(
         self,
-        sources: Mapping[str, tuple[Part | Source, float]],
+        sources: Mapping[str, tuple[Member | Paths, float]],
         *,
         samples: int | None = None,
         source_column: str | None = None,
@@ -90,13 +90,13 @@ def _weight(name: str, weight: object) -> Fraction:
     return Fraction(str(weight))
 
 
-def _part(name: str, source: Part | Source) -> Part:
+def _part(name: str, source: Member | Paths) -> Member:
     if isinstance(source, Mix):
         raise OptionTypeError(f"Source {name!r} is itself a Mix. List its sources in this one, with their weights.")
     return source if isinstance(source, Packed | Windows) else as_dataset(source, "Mix")
 
 
-def _kind(part: Part) -> str:
+def _kind(part: Member) -> str:
     if isinstance(part, Dataset):
         return "rows"
     return f"{'sequences' if isinstance(part, Packed) else 'windows'} of {part._index.form.length}"

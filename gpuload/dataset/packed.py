@@ -46,7 +46,7 @@ class Packed:
 
     def __init__(
         self,
-        dataset: Dataset | listing.Source,
+        dataset: Dataset | listing.Paths,
         column: Name,
         length: int,
         *,

@@ -17,7 +17,7 @@ from gpuload.dataset.cuts import Cuts
 from gpuload.dataset.index import ShardIndex
 from gpuload.decode.selection import Selection
 from gpuload.errors import DataError, Error, OptionError, warn
-from gpuload.storage.access import Place
+from gpuload.storage.access import Location
 from gpuload.storage.files import File
 from gpuload.storage.listing import Listing
 
@@ -29,7 +29,7 @@ _MAPS = ("values", "bytes", "nulls", "vectors")
 class IndexFile:
     """One listing, which never changes; and for each choice of filters and splits made on it, the shards."""
 
-    def __init__(self, place: Place, source: Sequence[Place]) -> None:
+    def __init__(self, place: Location, source: Sequence[Location]) -> None:
         self._place, self._source = place, source
         self._digest = hashlib.sha256(json.dumps([own.path for own in source]).encode()).hexdigest()
         self._saved = self._read()

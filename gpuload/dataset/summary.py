@@ -13,7 +13,7 @@ from gpuload.columns.layout import Path
 from gpuload.dataset.unify import INSTANT, VOID
 from gpuload.errors import DataError
 from gpuload.storage.files import File, blaming
-from gpuload.storage.footer import Columns, Footer
+from gpuload.storage.footer import FileSchema, Footer
 from gpuload_kernels import thrift
 
 # These turn a window in bytes into samples, so the default order depends on them. A string counts its stored
@@ -75,7 +75,7 @@ def summarise(footer: Footer, counts: Sequence[int], digests: Sequence[int]) -> 
 
 
 @functools.lru_cache(8)
-def _leaves(columns: Columns) -> tuple[list[Path], Any, Any, Any, dict[str, str]]:
+def _leaves(columns: FileSchema) -> tuple[list[Path], Any, Any, Any, dict[str, str]]:
     """For each leaf: its column, its width, whether it is in a list, and whether it is a string. Then the INT96."""
     paths, leaves = [path for path, _ in arrow.leaves(columns.schema)], columns.stored
     if len(paths) != len(leaves):

@@ -19,7 +19,7 @@ from gpuload.dataset.cuts import CutIndex
 from gpuload.dataset.dataset import Dataset, as_dataset
 from gpuload.dataset.runs import count_windows
 from gpuload.errors import OptionError, OptionTypeError
-from gpuload.storage.listing import Source
+from gpuload.storage.listing import Paths
 
 _NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
 
@@ -41,7 +41,7 @@ class Windows:
 
     def __init__(
         self,
-        dataset: Dataset | Source,
+        dataset: Dataset | Paths,
         length: int,
         stride: int = 1,
         *,

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from gpuload.columns.layout import Form, Layout
 from gpuload.decode.arrow import ArrowDecoder
 from gpuload.decode.blocks import Block, Load, Loaded, Piece
+from gpuload.decode.clock import Clock
 from gpuload.decode.footers import Footers
-from gpuload.decode.load import Clock, HostLoad
+from gpuload.decode.load import HostLoad
 from gpuload.decode.rowgroup import View
 from gpuload.decode.stretches import StretchLoad
 from gpuload.device.base import Device
@@ -53,7 +54,7 @@ def choose_load(
     readings: Sequence[Reading], device: Device, decoder: str, gpu: int | None, lanes: int, reads: int, cores: int
 ) -> Load:
     """`reads` is the cuDF calls that memory allows at a time. The sources share those, and the cores."""
-    footers, why, decoding, reading = Footers(), None, Semaphore(cores), Semaphore(reads)
+    footers, why, decoding, calls = Footers(), None, Semaphore(cores), Semaphore(reads)
     if decoder != "arrow" and gpu is not None and not reads:
         on_host = readings[0].layout.rewrite and not needs_gpu(readings[0].layout)
         no_room = "there is no room for cuDF's buffers beside the windows"
@@ -66,7 +67,7 @@ def choose_load(
             from gpuload.decode.gpu_load import GpuLoad
 
             cuda: Any = device
-            load = GpuLoad(layout, view, cuda, host, footers, decoder == "cudf", reading, cores)
+            load = GpuLoad(layout, view, cuda, host, footers, decoder == "cudf", calls, cores)
         return StretchLoad(form, layout, view, load, host, footers, device, cores, lanes + 1) if form else load
 
     loads = [load_for(*own) for own in readings]

@@ -20,9 +20,9 @@ from gpuload.columns.keys import Keys
 from gpuload.columns.layout import Rewrite, Source, shown
 from gpuload.decode import transform
 from gpuload.decode.blocks import Values
+from gpuload.decode.clock import Clock
 from gpuload.decode.decimals import Decimals, unscale
 from gpuload.decode.encode import Encoder
-from gpuload.decode.load import Clock
 from gpuload.decode.routes import Stored
 from gpuload.device.base import Buffer
 from gpuload.device.cuda import CudaDevice

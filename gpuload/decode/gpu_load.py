@@ -11,9 +11,10 @@ from gpuload.columns.layout import Layout, Numbers
 from gpuload.decode.arrow import ArrowDecoder
 from gpuload.decode.blocks import Block, Loaded, Piece
 from gpuload.decode.calls import prepare
+from gpuload.decode.clock import Clock
 from gpuload.decode.cudf import Call, CudfDecoder
 from gpuload.decode.footers import Footers
-from gpuload.decode.load import FETCHES, Clock, HostLoad
+from gpuload.decode.load import FETCHES, HostLoad
 from gpuload.decode.pack import pack
 from gpuload.decode.routes import NOT_STORED, Route, route, too_large
 from gpuload.decode.rowgroup import View

@@ -1,17 +1,15 @@
 """load: the one task that threads or Dask workers run."""
 
 import functools
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from threading import Event, Lock, Semaphore
+from collections.abc import Iterator, Sequence
+from threading import Event, Semaphore
 
 import pyarrow as pa
 
 from gpuload.columns.layout import Layout
 from gpuload.decode.arrow import ArrowDecoder
 from gpuload.decode.blocks import Block, Loaded, Piece
+from gpuload.decode.clock import Clock
 from gpuload.decode.encode import Encoder
 from gpuload.decode.pack import pack
 from gpuload.decode.slabs import Slab, cut_into_slabs
@@ -25,44 +23,8 @@ from gpuload.storage.files import blaming
 _COLUMN_BYTES = 512 << 10
 LOAD_BYTES = 4 << 20
 FETCHES = 16  # pieces of remote files that may be on their way, beside those being decoded
-QUEUED = "queued"  # not a stage: a fetched piece's wait for a turn to decode
 
 _Decoded = Iterator[tuple[int, Slab, pa.RecordBatch]]
-
-
-class Clock:
-    """The seconds that one load spends in each stage."""
-
-    def __init__(self, device: Device) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._device, self._lock = device, Lock()
-
-    @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        with self._device.stage(stage):
-            yield
-        self._add(stage, start)
-
-    def fetching(self, piece: Piece) -> AbstractContextManager[None]:
-        """A local file is read as it is decoded."""
-        return self("fetch" if piece.file.store.remote else "decode")
-
-    @contextmanager
-    def holding(self, turn: Semaphore) -> Iterator[None]:
-        start = time.perf_counter()
-        with turn:
-            self._add(QUEUED, start)
-            yield
-
-    def include(self, seconds: Mapping[str, float]) -> None:
-        with self._lock:
-            for stage, spent in seconds.items():
-                self.seconds[stage] += spent
-
-    def _add(self, stage: str, start: float) -> None:
-        with self._lock:
-            self.seconds[stage] += time.perf_counter() - start
 
 
 class HostLoad:

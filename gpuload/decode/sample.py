@@ -8,7 +8,8 @@ import numpy as np
 from gpuload.columns.layout import Layout, shown
 from gpuload.decode.arrow import ArrowDecoder
 from gpuload.decode.blocks import Block
-from gpuload.decode.load import Clock, HostLoad
+from gpuload.decode.clock import Clock
+from gpuload.decode.load import HostLoad
 from gpuload.device.base import Buffer, Device
 from gpuload.device.cpu import CpuDevice
 

@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from gpuload.columns.layout import Form, Layout, Packing, Sliding
 from gpuload.decode.blocks import RUNS, Block, Cut, Load, Loaded, Piece
+from gpuload.decode.clock import Clock
 from gpuload.decode.footers import Footers
-from gpuload.decode.load import Clock, HostLoad
+from gpuload.decode.load import HostLoad
 from gpuload.decode.rowgroup import View
 from gpuload.decode.series import series_in, windows_in
 from gpuload.decode.transform import recounted

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from threading import Event, Lock
 
 from gpuload.decode.blocks import Block, Load, Loaded, Piece, size_of
-from gpuload.decode.load import Clock, downloaded, uploaded
+from gpuload.decode.clock import Clock
+from gpuload.decode.load import downloaded, uploaded
 from gpuload.device import pool
 from gpuload.device.base import Device
 from gpuload.pipeline.folder import FolderCache

@@ -16,6 +16,7 @@ from gpuload.pipeline.resident import Resident
 from gpuload.plan.order import Ints
 from gpuload.plan.schedule import Chunk
 from gpuload_kernels import tables as t
+from gpuload_kernels.lists import plan_jagged, plan_spans
 from gpuload_kernels.samples import interleave
 
 _RAGGED = Padding(t.RAGGED, 0, False, None)
@@ -83,7 +84,7 @@ class Gather:
             picks, sizes = self._rows(output)
             where = picks.address, sizes, *self._resident.lists[number]
             how = output.itemsize, padding.length or t.LONGEST, padding.truncate == "left"
-            spans, counts, extents = device.host.kernels.plan_spans(*where, *how)
+            spans, counts, extents = plan_spans(*where, *how)
             tables.append(device.upload(Buffer.of(spans)))
             target = device.empty(int(spans[-1, t.SPAN_START]) * output.itemsize)
             row = tables[-1].address, target.address, output.itemsize, padding.value, padding.left
@@ -97,7 +98,7 @@ class Gather:
         """The features, which are given by number and have one type, as one output."""
         device, first = self._device, next(iter(features.values()))
         (picks, sizes), itemsize, tables = self._rows(first), first.itemsize, self._resident.jagged_tables(features)
-        spans, lengths, offsets, counts = device.host.kernels.plan_jagged(picks.address, sizes, *tables, itemsize)
+        spans, lengths, offsets, counts = plan_jagged(picks.address, sizes, *tables, itemsize)
         uploaded, target = device.upload(Buffer.of(spans)), device.empty(int(counts.sum()) * itemsize)
         self._copy_spans([(uploaded.address, target.address, itemsize, 0, 0)], len(lengths))
         return GatheredJagged(target, lengths, offsets, counts.tolist())

@@ -15,9 +15,9 @@ from gpuload.decode.blocks import Block, Load, Loaded, Piece
 from gpuload.device.base import Device
 from gpuload.pipeline.batches import Gathered, make_batches
 from gpuload.pipeline.carry import make_block, split_off
+from gpuload.pipeline.held import HeldBlocks
 from gpuload.pipeline.resident import Resident
 from gpuload.pipeline.stats import Tally
-from gpuload.pipeline.store import Store
 from gpuload.plan.order import Span, Window
 from gpuload.plan.schedule import Chunk
 from gpuload.threads import Threads
@@ -65,7 +65,7 @@ class Producer:
         self._gathering: dict[Future[Any], Chunk] = {}
         self._carry: Future[Block] | None = None  # for the first planned chunk
         self._undelivered = 0
-        self._store = Store(job.piece_of, job.size_of, job.budget, job.load_bytes)
+        self._held = HeldBlocks(job.piece_of, job.size_of, job.budget, job.load_bytes)
 
     def taken(self) -> None:
         """The training thread has taken a chunk from `ready`."""
@@ -94,7 +94,7 @@ class Producer:
             self._job.finish()
         while not self._events.empty():  # a future in there refers back to it, which would need the garbage collector
             self._events.get()
-        del self._store, self._resident, self._carry, self._job, self._loaders, self._gatherers
+        del self._held, self._resident, self._carry, self._job, self._loaders, self._gatherers
 
     def _handle(self, event: Future[Any] | str) -> None:
         if event == "stop":
@@ -103,17 +103,17 @@ class Producer:
             self._undelivered -= 1
         elif event in self._gathering:
             if event is self._carry:
-                self._store.adopt(self._planned[0].windows[-1], event.result())
+                self._held.adopt(self._planned[0].windows[-1], event.result())
                 self._carry = None
             self._gathered(self._gathering.pop(event))
         else:
-            self._store.finish(event)
+            self._held.finish(event)
 
     def _plan(self) -> bool:
         """Look one chunk further ahead, if that may start a load."""
         if self._planned and (
-            self._store.is_full
-            or self._store.spare_windows > _MOST_SPARE_WINDOWS
+            self._held.is_full
+            or self._held.spare_windows > _MOST_SPARE_WINDOWS
             or self._planned_bytes >= self._job.budget
             or self._planned[-1].epoch > self._planned[0].epoch + 1
         ):
@@ -121,12 +121,12 @@ class Producer:
         chunk = next(self._job.chunks)
         self._planned.append(chunk)
         self._planned_bytes += sum(chunk.sizes) * self._job.layout.block_bytes
-        self._store.hold(chunk.windows)
+        self._held.hold(chunk.windows)
         # A lane keeps its window until it moves on, even through chunks that take nothing from it.
         current = self._current if chunk.epoch == self._current_epoch or chunk.blend else {}
         current = current | {(window.source, window.lane): window for window in chunk.windows}
-        self._store.hold(current.values())
-        self._store.release(self._current.values())
+        self._held.hold(current.values())
+        self._held.release(self._current.values())
         self._current, self._current_epoch = current, chunk.epoch
         return True
 
@@ -136,7 +136,7 @@ class Producer:
         chunk = self._planned[0]
         if not self._resident or self._resident.windows != chunk.windows:
             self._resident = None
-            if not all(map(self._store.is_ready, chunk.windows)):
+            if not all(map(self._held.is_ready, chunk.windows)):
                 return False
             self._resident = self._resident_for(chunk)
         self._planned.popleft()
@@ -149,9 +149,9 @@ class Producer:
         """While the next chunk waits for a load, let go of the windows that only it still needs."""
         if not (self._job.carries and self._planned) or self._gathering or len(self._planned[0].windows) < 2:
             return False
-        chunk, store = self._planned[0], self._store
-        ready = [window for window in chunk.windows if store.is_ready(window)]
-        leaving = [window for window in ready if store.is_last_use(window)]
+        chunk, held = self._planned[0], self._held
+        ready = [window for window in chunk.windows if held.is_ready(window)]
+        leaving = [window for window in ready if held.is_last_use(window)]
         # A chunk that is as large as these windows would gain nothing.
         if len(ready) == len(chunk.windows) or sum(window.size for window in leaving) <= sum(chunk.sizes):
             return False
@@ -161,21 +161,21 @@ class Producer:
 
     def _start_load(self) -> bool:
         # Gathers go first: training waits for them, and they free memory that loads can use again.
-        working = self._store.loading + len(self._gathering) * self._job.loads_are_local
+        working = self._held.loading + len(self._gathering) * self._job.loads_are_local
         if working >= self._job.load_threads:
             return False
         # Going over the budget is the last resort, and a running gather may yet make room.
-        return self._store.start_load(
+        return self._held.start_load(
             self._submit_load, self._planned[0].windows if self._planned and not self._gathering else ()
         )
 
     def _gathered(self, chunk: Chunk) -> None:
         if self._resident and not (self._planned and self._planned[0].windows == self._resident.windows):
             self._resident = None
-        self._store.release(chunk.windows)
+        self._held.release(chunk.windows)
 
     def _resident_for(self, chunk: Chunk) -> Resident:
-        return Resident(chunk.windows, list(map(self._store.blocks, chunk.windows)), self._job.layout)
+        return Resident(chunk.windows, list(map(self._held.blocks, chunk.windows)), self._job.layout)
 
     def _submit_gather(self, make: Callable[..., T], chunk: Chunk, resident: Resident) -> Future[T]:
         future = self._gatherers.submit(functools.partial(_gather, self._job, make, chunk, resident))

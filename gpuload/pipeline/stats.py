@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gpuload.checks import shown_size
 from gpuload.decode.blocks import Loaded
-from gpuload.decode.load import QUEUED
+from gpuload.decode.clock import QUEUED
 from gpuload.errors import listed
 
 ADVICE = {

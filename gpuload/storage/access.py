@@ -17,7 +17,7 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "
 _PACKAGES |= dict.fromkeys(("az", "abfs", "abfss"), "adlfs") | dict.fromkeys(("http", "https"), "aiohttp requests")
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     path: str  # as it may be shown
     store: Store
 
@@ -31,7 +31,7 @@ class Access:
         self._options, self._filesystem = options or {}, filesystem
         self._stores: dict[tuple[str, ...], RemoteStore] = {}
 
-    def place(self, entry: object, what: str = "A source", by_url: bool = False) -> Place:
+    def place(self, entry: object, what: str = "A source", by_url: bool = False) -> Location:
         """With `by_url`, a plain path is local even if there is a file system."""
         text = os.fspath(entry) if isinstance(entry, os.PathLike) else entry
         if not isinstance(text, str):
@@ -44,7 +44,7 @@ class Access:
             raise OptionError(f"{what} cannot be a chain of URLs. Make that file system, and pass it as filesystem=.")
         given = self._filesystem is not None and (is_url or not by_url)
         if not given and (not is_url or protocol in ("file", "local")):
-            return Place(os.path.abspath(os.path.expanduser(rest if is_url else text)), LOCAL)
+            return Location(os.path.abspath(os.path.expanduser(rest if is_url else text)), LOCAL)
 
         from gpuload.storage.remote import RemoteStore  # local data need not wait for the imports
 
@@ -53,7 +53,7 @@ class Access:
         if origin not in self._stores:
             secrets = [*url.secrets(), *secrets_in(getattr(self._filesystem, "storage_options", self._options))]
             self._stores[origin] = RemoteStore(self._backend(url, protocol), url, secrets)
-        return Place(self._stores[origin].spelled(url.shown), self._stores[origin])
+        return Location(self._stores[origin].spelled(url.shown), self._stores[origin])
 
     def _backend(self, url: Url, protocol: str) -> "Fsspec | Arrow":
         import fsspec

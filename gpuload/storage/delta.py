@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuload.errors import DataError, Error, OptionError, listed, one_line
-from gpuload.storage.access import Place
+from gpuload.storage.access import Location
 from gpuload.storage.files import File
 from gpuload.storage.names import natural
 from gpuload.threads import in_parallel
@@ -23,7 +23,7 @@ _FEATURES |= {"typeWidening", "typeWidening-preview", "variantType-preview"}
 _REQUESTS = 32
 
 
-def read_table(place: Place, seen: list[File], version: int | None) -> tuple[list[File], pa.Schema, int]:
+def read_table(place: Location, seen: list[File], version: int | None) -> tuple[list[File], pa.Schema, int]:
     """`seen` is all that lies in the table's folder."""
     try:
         import deltalake
@@ -120,7 +120,7 @@ def _deleted_rows(table: Any, added: pa.Table) -> list[bytes]:
     return deleted
 
 
-def _late(place: Place, name: str) -> File:
+def _late(place: Location, name: str) -> File:
     """A file that was added after the folder was listed, or whose name looks like bookkeeping."""
     path = f"{place.path}/{name}"
     try:

@@ -23,7 +23,7 @@ _FIRST_GUESS = 32 << 10
 _KEPT_BYTES = 256 << 20  # of a remote store's footers, compressed
 
 
-class Columns:
+class FileSchema:
     """What a footer's schema says. Files that share a schema share one of these, which spares most of the parsing."""
 
     def __init__(self, file: File, children: list[int], raw: bytes) -> None:
@@ -117,10 +117,10 @@ class Footer:
             **options,
         )
 
-    def _columns(self, table: Any) -> Columns:
+    def _columns(self, table: Any) -> FileSchema:
         key = self.text(table[0, thrift.SCHEMA]), self.text(table[0, thrift.KEY_VALUES])
         if not (found := _recent.get(key)):
-            found = Columns(self.file, table[table[:, 0] == thrift.ELEMENT, thrift.CHILDREN].tolist(), self._raw)
+            found = FileSchema(self.file, table[table[:, 0] == thrift.ELEMENT, thrift.CHILDREN].tolist(), self._raw)
             _recent[key] = found
             for old in list(_recent)[:-_MOST_SCHEMAS]:
                 _recent.pop(old, None)
@@ -180,7 +180,7 @@ class _Kept:
 
 # Neither has a lock, which a fork could leave held. A race only costs a request or a parse.
 _kept: weakref.WeakKeyDictionary[Store, _Kept] = weakref.WeakKeyDictionary()
-_recent: dict[object, Columns] = {}
+_recent: dict[object, FileSchema] = {}
 
 
 def _tail(file: File) -> bytes:

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from gpuload.errors import OptionError, OptionTypeError, PathError, did_you_mean, listed, warn
 from gpuload.storage import names
-from gpuload.storage.access import Access, Place
+from gpuload.storage.access import Access, Location
 from gpuload.storage.files import File
 from gpuload.storage.local import twins
 from gpuload.threads import in_parallel
 
 PathLike = str | os.PathLike[str]
-Source = PathLike | Iterable[PathLike]
+Paths = PathLike | Iterable[PathLike]
 
 _REQUESTS = 64
 _MAGIC = (b"PAR1", b"PARE")
@@ -35,7 +35,7 @@ class Listing(NamedTuple):
     version: int | None = None
 
 
-def places_of(source: Source, access: Access) -> list[Place]:
+def places_of(source: Paths, access: Access) -> list[Location]:
     if hasattr(source, "batched_output"):  # listing it would read all its rows
         raise OptionTypeError("A source is a path or a URL; got a Petastorm reader. Pass the URL that it was given.")
     entries = list(source) if isinstance(source, Iterable) and not isinstance(source, str | bytes) else [source]
@@ -44,7 +44,7 @@ def places_of(source: Source, access: Access) -> list[Place]:
     return sorted(map(access.place, entries), key=lambda place: names.natural(place.path))
 
 
-def list_files(places: Sequence[Place], version: int | None = None) -> Listing:
+def list_files(places: Sequence[Location], version: int | None = None) -> Listing:
     """The files are sorted, so that ranks agree however their lists or listings were ordered."""
     threads = _REQUESTS if any(place.store.remote for place in places) else 1
     seen = in_parallel("gpuload-list", threads, _look, places)
@@ -74,7 +74,7 @@ class _Seen(NamedTuple):
     named: bool = False  # the source is this very file
 
 
-def _look(place: Place) -> _Seen:
+def _look(place: Location) -> _Seen:
     path, store = place
     try:
         file = store.stat(path)
@@ -86,7 +86,7 @@ def _look(place: Place) -> _Seen:
     return _Seen(names.fixed_folder(path), *store.glob(path))
 
 
-def _data(place: Place, seen: _Seen, threads: int) -> list[File]:
+def _data(place: Location, seen: _Seen, threads: int) -> list[File]:
     files, root = seen.files, names.above_partitions(seen.root)
     if not seen.named:
         if not (files := _parquet_files(place, seen, threads)):
@@ -98,7 +98,7 @@ def _data(place: Place, seen: _Seen, threads: int) -> list[File]:
     return [replace(file, partition=names.partition_of(file.path, root)) for file in files]
 
 
-def _parquet_files(place: Place, seen: _Seen, threads: int) -> list[File]:
+def _parquet_files(place: Location, seen: _Seen, threads: int) -> list[File]:
     """By name, so that a damaged file is an error; or by their magic bytes, since Hive and Athena use no suffix."""
     spelled, sure, unsure = set(place.path.split("/")), [], []
     for file in seen.files:
@@ -127,7 +127,7 @@ def _has_magic(file: File) -> bool:
     return any(file.store.read(file, [(start, start + 4)])[0] in _MAGIC for start in (0, file.size - 4))
 
 
-def _refuse_tables(place: Place, seen: _Seen, files: list[File], threads: int) -> None:
+def _refuse_tables(place: Location, seen: _Seen, files: list[File], threads: int) -> None:
     """If a folder above the files is a table. A source may start below its log, or match its files alone."""
     parents = {names.parent(file.path) for file in files}
     folders = parents | {folder for own in parents for folder in names.folders_above(own, "")}

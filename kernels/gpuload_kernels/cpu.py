@@ -11,10 +11,9 @@ from gpuload_kernels.hashing import code, hash_bytes, hash_integer
 from gpuload_kernels.jit import cpu_loop, shared
 from gpuload_kernels.memory import pointer, size_of, table_row
 from gpuload_kernels.order import feistel, locate, mark_part, pad, pick, sample_number, span_room, widen_span
-from gpuload_kernels.simd import SIDE, copy_bytes, prefetch, transpose
+from gpuload_kernels.simd import AHEAD, SIDE, copy_bytes, prefetch, transpose
 
 _TILE_BYTES = 128 << 10  # of output that is transposed at a time, so that it stays in cache
-_AHEAD = 32  # rows between a prefetch and its use
 
 
 @shared
@@ -212,7 +211,7 @@ def number(picks: int, slots: int, real: int, firsts: int, target: int) -> None:
 
 @shared
 def _copy_rows(picked: Any, slots: int, bases: Any, target: int, row_bytes: int) -> None:
-    ahead = _AHEAD if row_bytes <= 256 else 8
+    ahead = AHEAD if row_bytes <= 256 else 8
     reach = min(row_bytes, 512)  # the hardware follows on from there
     for i in range(slots):
         soon = locate(picked[min(i + ahead, slots - 1)], bases, row_bytes)
@@ -242,83 +241,6 @@ def gather_rows(picks: int, slots: int, outputs: int, count: int, sources: int, 
 
 
 @cpu_loop
-def plan_spans(
-    picks: int, sizes: Any, offsets: Any, values: Any, size: int, width: int, keep_end: bool
-) -> tuple[Any, Any, Any]:
-    """Lay the picked lists out in batches of `sizes`. Always on the host, which must know ragged shapes.
-
-    `offsets` and `values` hold an address a segment. `width` is RAGGED, LONGEST or a length to pad and cut to.
-    Returns the table for `gather_spans`; each batch's offsets if ragged, and else its lengths, end to end; and
-    each batch's count of values if ragged, and else its width.
-    """
-    picked, slots = pointer(picks, np.int64), sizes.sum()
-    spans = np.empty((slots + 1, t.SPAN_FIELDS), np.int64)
-    counts, extents = np.empty(slots + len(sizes) * (width == t.RAGGED), np.int64), np.empty_like(sizes)
-    first = start = 0
-    for batch in range(len(sizes)):
-        end, longest, origin = first + sizes[batch], 0, start
-        for i in range(first, end):
-            prefetch(locate(picked[min(i + _AHEAD, slots - 1)], offsets, 8))
-            edges = pointer(locate(picked[i], offsets, 8), np.int64)
-            length = min(edges[1] - edges[0], width) if width > 0 else edges[1] - edges[0]
-            skip = edges[1] - length if keep_end else edges[0]
-            spans[i, t.SPAN_SOURCE], spans[i, t.SPAN_LENGTH] = (
-                values[picked[i] >> t.ROW_BITS] + skip * size,
-                length,
-            )
-            longest = max(longest, length)
-        for i in range(first, end):
-            spans[i, t.SPAN_START] = start
-            if width == t.RAGGED:
-                counts[i + batch] = start - origin
-                start += spans[i, t.SPAN_LENGTH]
-            else:
-                counts[i] = spans[i, t.SPAN_LENGTH]
-                start += max(width, longest)
-        if width == t.RAGGED:
-            counts[end + batch] = extents[batch] = start - origin
-        else:
-            extents[batch] = max(width, longest)
-        first = end
-    spans[slots, t.SPAN_SOURCE], spans[slots, t.SPAN_LENGTH], spans[slots, t.SPAN_START] = 0, 0, start
-    return spans, counts, extents
-
-
-@cpu_loop
-def plan_jagged(picks: int, sizes: Any, offsets: Any, values: Any, size: int) -> tuple[Any, Any, Any, Any]:
-    """As `plan_spans`, for several features that share an output: in each batch, one after the other.
-
-    `offsets` and `values` have a row a feature; offsets at address 0 stand for one value a row. Returns the table for
-    `gather_spans`; each batch's lengths, and its offsets, end to end; and by batch and feature, the count of values.
-    """
-    picked, slots, features = pointer(picks, np.int64), sizes.sum(), len(offsets)
-    spans, lengths = np.empty((features * slots + 1, t.SPAN_FIELDS), np.int64), np.empty(features * slots, np.int64)
-    edges, counts = np.empty(features * slots + len(sizes), np.int64), np.empty((len(sizes), features), np.int64)
-    first = at = start = 0
-    for batch in range(len(sizes)):
-        origin = start
-        for feature in range(features):
-            own, bases, before = offsets[feature], values[feature], start
-            for i in range(first, first + sizes[batch]):
-                segment, skip, length = picked[i] >> t.ROW_BITS, picked[i] & t.ROW_MASK, 1
-                if own[segment]:
-                    prefetch(locate(picked[min(i + _AHEAD, slots - 1)], own, 8))
-                    ends = pointer(own[segment] + 8 * skip, np.int64)
-                    skip, length = ends[0], ends[1] - ends[0]
-                lengths[at], edges[at + batch], spans[at, t.SPAN_SOURCE] = (
-                    length,
-                    start - origin,
-                    bases[segment] + skip * size,
-                )
-                spans[at, t.SPAN_LENGTH], spans[at, t.SPAN_START] = length, start
-                start, at = start + length, at + 1
-            counts[batch, feature] = start - before
-        edges[at + batch], first = start - origin, first + sizes[batch]
-    spans[at, t.SPAN_SOURCE], spans[at, t.SPAN_LENGTH], spans[at, t.SPAN_START] = 0, 0, start
-    return spans, lengths, edges, counts
-
-
-@cpu_loop
 def gather_spans(outputs: int, count: int, slots: int) -> None:
     """For each of `count` list outputs, copy each span to its start, and pad the rest of its room."""
     for o in range(count):
@@ -326,7 +248,7 @@ def gather_spans(outputs: int, count: int, slots: int) -> None:
         spans, target, size = output[t.SPANS], output[t.SPANS_TARGET], output[t.ITEM_BYTES]
         is_short = table_row(spans, slots, t.SPAN_FIELDS)[t.SPAN_START] * size < 64 * slots
         for i in range(slots):
-            soon = table_row(spans, min(i + (_AHEAD if is_short else 4), slots - 1), t.SPAN_FIELDS)
+            soon = table_row(spans, min(i + (AHEAD if is_short else 4), slots - 1), t.SPAN_FIELDS)
             _prefetch_all(soon[t.SPAN_SOURCE], min(soon[t.SPAN_LENGTH] * size, 512))
             span = table_row(spans, i, t.SPAN_FIELDS)
             values_at, padding_at, spare = span_room(span, output[t.PAD_LEFT])

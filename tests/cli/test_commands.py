@@ -63,7 +63,7 @@ def test_the_fix_that_inspect_gives_for_sorted_data_silences_its_warning(cli, by
     assert "shuffle_window=3200" in cli("inspect", by_label, "--shuffle-window", 400, "--columns", "label", "x")
     assert "Warning" not in cli("inspect", by_label, "--shuffle-window", 3200, "--columns", "label", "x")
     assert "Warning" not in cli("inspect", by_label, "--shuffle-window", 400, "--columns", "x", "id")
-    assert "larger than the window" in cli("inspect", by_label, "--shuffle-window", 50, "--columns", "x")
+    assert "exceeds the window" in cli("inspect", by_label, "--shuffle-window", 50, "--columns", "x")
 
 
 def test_names_stay_text(cli, tmp_path):

@@ -10,7 +10,7 @@ import gpuload as gl
 from gpuload import assembly
 from gpuload.decode import arrow, load
 from gpuload.pipeline import producer
-from gpuload.pipeline.store import Store
+from gpuload.pipeline.held import Store
 from gpuload.plan.schedule import schedule
 from tests.support import eventually, flat, global_batches, ids, ranks, refused, write_shards
 

@@ -21,7 +21,7 @@ class _Slot:
     blocks: list[Block] | None = None
 
 
-class Store:
+class HeldBlocks:
     """Windows share a piece's blocks, so data that fits the budget is decoded once for all epochs."""
 
     def __init__(
