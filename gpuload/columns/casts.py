@@ -55,7 +55,20 @@ def _as_bits(value: Any) -> Any:
 
 
 def make_cast(source: str, target: str, fill: Any) -> t.Cast:
-    """`fill` is a `stored` value, or None to make a null a problem. A float16 source must stay float16."""
+    """`fill` is a `stored` value, or None to make a null a problem. A float16 source must stay float16.
+
+    Casts that do the same are one object, which is how pack tells that their columns can share a launch.
+    """
+    cast = _cast(source, target, fill)
+    # By types and bits: 0 equals 0.0, and a NaN fill equals nothing.
+    bounds = ((type(own), own.tobytes()) for own in (cast.low, cast.high, cast.fill))
+    return _casts.setdefault((cast.mode, cast.has_fill, *bounds), cast)
+
+
+_casts: dict[object, t.Cast] = {}
+
+
+def _cast(source: str, target: str, fill: Any) -> t.Cast:
     has_fill = fill is not None
     fill = fill if has_fill else storage(target).type(0)
     if source == target:

@@ -132,9 +132,7 @@ class _Packer:
         ]
         may_be_null = not cast.has_fill and (any(starts) or any(values.validity for values in members))
         self._may_complain |= may_be_null or cast.mode not in (t.COPY, t.PLAIN, t.TO_BOOL)
-        # By types and bits: 0 equals 0.0, and a NaN fill equals nothing.
-        bounds = cast.low, cast.high, cast.fill
-        kind = transposes, cast.mode, cast.has_fill, *((type(own), own.tobytes()) for own in bounds)
+        kind = transposes, id(cast)
         launch = self._launches.get(kind) or self._launches.setdefault(kind, _Launch(transposes, cast))
         launch.most_columns = max(launch.most_columns, len(members))
         return first, launch
