@@ -115,6 +115,8 @@ def _check_searched(pattern: str, top: str) -> None:
     """glob passes over a folder that it cannot list, and so would lose its rows in silence."""
     for above in (top, *folders_above(pattern, top)):
         for path in glob.iglob(above, recursive=True):
+            if is_bookkeeping(name := os.path.basename(path)) and name not in pattern.split("/"):
+                continue
             if os.path.isdir(path):
                 with suppress(FileNotFoundError), _translated(path):
                     os.scandir(path).close()

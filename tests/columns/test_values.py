@@ -16,6 +16,7 @@ from gpuload.pipeline import producer
 from gpuload.selftest import every_kind
 from gpuload.selftest.loaders import plain
 from tests.support import needs_new_pyarrow, write
+from tests.values import delivered, expected
 
 
 def one(tmp_path, values, spec="x", **options):
@@ -198,6 +199,26 @@ def test_times_and_decimals(tmp_path):
     late = pa.array([datetime.datetime(9999, 1, 1)], pa.timestamp("us"))
     (batch,) = gl.Loader(write(tmp_path, {"x": late}, use_deprecated_int96_timestamps=True), 1)
     assert batch["x"].tolist() == late.cast(pa.int64()).to_pylist()
+
+
+@pytest.mark.parametrize("skip", [0, 3])
+def test_many_columns_which_are_found_in_one_call_arrive_as_few_do(tmp_path, skip):
+    """The transform's slices start inside their buffers and bitmaps."""
+    numbers = pa.array([None if n % 3 == 0 else n for n in range(2, 21)])
+    kinds = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)] + ["float32", "float64", "bool"]
+    columns = {kind: numbers.cast(kind) for kind in kinds} | {
+        "full": numbers.fill_null(7),
+        "time": numbers.cast(pa.timestamp("ms")),
+        "coded": numbers.dictionary_encode(),
+        "lists": pa.array([[n] for n in numbers.to_pylist()]),
+    }
+    pq.write_table(table := pa.table(columns), tmp_path / "a.parquet")
+
+    def shifted(own):
+        own = own.set_column(own.column_names.index("coded"), "coded", own["int64"].dictionary_encode())
+        return pa.concat_tables([table[:skip], own]).combine_chunks()[skip:]
+
+    assert delivered(tmp_path, transform=shifted) == expected(table)
 
 
 def test_an_exact_name_wins_over_a_glob_or_a_path(tmp_path):
