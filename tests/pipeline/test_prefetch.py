@@ -10,7 +10,7 @@ import gpuload as gl
 from gpuload import assembly
 from gpuload.decode import arrow, load
 from gpuload.pipeline import producer
-from gpuload.pipeline.held import Store
+from gpuload.pipeline.held import HeldBlocks
 from gpuload.plan.schedule import schedule
 from tests.support import eventually, flat, global_batches, ids, ranks, refused, write_shards
 
@@ -39,8 +39,8 @@ def test_it_reads_ahead_by_a_window_or_up_to_the_limit(shards, loads, limit, mos
 
 
 def test_a_limit_of_one_window_holds_though_batches_span_windows(shards, monkeypatch):
-    held, start = [], Store._start
-    monkeypatch.setattr(Store, "_start", lambda self, *args: start(self, *args) or held.append(self._used))
+    held, start = [], HeldBlocks._start
+    monkeypatch.setattr(HeldBlocks, "_start", lambda self, *args: start(self, *args) or held.append(self._used))
     found = ids(gl.Loader(shards, 7, memory_limit=8 * 40, **OPTIONS))
     assert max(held) == 8 * 40
     assert found == ids(gl.Loader(shards, 7, **OPTIONS))
