@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # By file, so that a file's cluster or trained model is made once.
 PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
+# Whichever CUDA test comes first compiles dozens of kernels.
+PATIENT = --timeout 300
 
 .PHONY: demo test test-heavy test-cudf test-petastorm bench compare compare-petastorm
 
@@ -17,11 +19,11 @@ test: .venv/ready
 # mypy again, since here it can hold our cuDF calls to pylibcudf's own stubs.
 test-heavy: .venv-cuda/ready
 	.venv-cuda/bin/mypy
-	.venv-cuda/bin/pytest -q $(PARALLEL) tests/cuda tests/interop tests/trainers tests/packaging
+	.venv-cuda/bin/pytest -q $(PARALLEL) $(PATIENT) tests/cuda tests/interop tests/trainers tests/packaging
 
 # The oldest pylibcudf, with the whole cudf package imported beside it. That brings an older numba, with its own cache.
 test-cudf: .venv-cudf/ready
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-cudf/numba .venv-cudf/bin/pytest -q --with-cudf \
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-cudf/numba .venv-cudf/bin/pytest -q $(PATIENT) --with-cudf \
 		tests/cuda/test_compile.py tests/cuda/test_decoding.py tests/cuda/test_functions.py
 
 # It needs Java 17 or later.
