@@ -102,3 +102,10 @@ def test_other_samples_have_the_same_batches_and_seeds_from_a_version_1_state_in
     assert (bucket.reads, bucket.listings) == ([], [])
     cache = shutil.copytree(FROZEN / "cache-cuts-v1", tmp_path / "cache")
     assert two_passes(source, sample["state"], cache=cache) == (sample["passes"], 0)
+
+
+def test_a_state_of_one_partition_means_the_same_batches():
+    saved = json.loads((FROZEN / "partition-v1.json").read_text())
+    loader = gl.Loader(FROZEN / "kinds", 2, columns=["id"])
+    loader.load_state_dict(saved["state"])
+    assert ids(loader) == saved["rest"]
