@@ -4,6 +4,7 @@
 division.
 """
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ MIN_BLOCKS = 128  # a launch; numba warns about smaller grids, and idle blocks c
 MAX_BLOCKS = 16384  # many times what the largest GPUs hold at once
 _TILE = 32
 _TILE_PITCH = _TILE + 1  # so that a column of the tile lies in 32 different banks
+# numba-cuda hands a cached kernel to the driver at its first launch, and fails if two threads do so at once.
+_launching = threading.Lock()
 
 
 def _kernel(function: Any) -> Any:
@@ -281,7 +284,8 @@ class Kernels:
         y, z = (min(count, MAX_BLOCKS) for count in layers)
         if threads and y and z:
             x = min(max(-(-threads // THREADS), -(-MIN_BLOCKS // (y * z))), -(-MAX_BLOCKS // (y * z)))
-            kernel[(x, y, z), THREADS, self._stream](*args)
+            with _launching:
+                kernel[(x, y, z), THREADS, self._stream](*args)
 
     def pack_vectors(
         self, tasks: int, count: int, columns: int, most_columns: int, most_values: int, cast: t.Cast

@@ -28,7 +28,7 @@ sanitizer() {
 
 profile() {
   has ncu || return 0
-  ncu --clock-control none --kernel-name 'regex:pack_|gather_|_index' --kernel-name-base mangled --launch-count 40 \
+  ncu --clock-control none --kernel-name regex:gpuload_kernels --kernel-name-base mangled \
     --section SpeedOfLight --section Occupancy --print-summary per-kernel \
     python -m benchmarks --suites gpu-stages --workloads clicks tokens --repeats 1
   return 0 # the profiler slows everything, so missed targets say nothing here

@@ -85,3 +85,13 @@ def test_the_cpu_imports_no_cuda_library(data):
         print([name for name in ("cupy", "numba.cuda", "pylibcudf", "rmm") if name in sys.modules])
     """
     assert run(python(script, data)).stdout == "[]\n"
+
+
+def test_threads_may_all_be_the_first_to_launch_a_cached_kernel(tmp_path):
+    script = """
+        from tests.cuda import standins
+        from tests.gpu import first_launch
+        with standins.installed():
+            print(first_launch.race())
+    """
+    assert [run(python(script), NUMBA_CACHE_DIR=str(tmp_path)).stdout for _ in range(2)] == ["False\n", "True\n"]

@@ -1,9 +1,10 @@
-"""Which GPUs a process touches. Each test needs a process of its own."""
+"""Which GPUs a process touches, and how it starts. Each test needs a process of its own."""
 
 import pytest
 import torch
 
 import gpuload as gl
+from gpuload.device.choose import why_staged
 from tests.support import local_cluster, python, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
@@ -24,6 +25,13 @@ def test_a_rank_touches_only_its_own_gpu(data):
     if torch.cuda.device_count() < 2:
         pytest.skip("it takes two GPUs")
     assert run(python(CONTEXTS, data, "cuda:1"), timeout=280).stdout == "[1]\n"
+
+
+def test_threads_may_all_be_the_first_to_launch_a_cached_kernel(gpu, tmp_path):
+    if why := why_staged(gpu):
+        pytest.skip(why)
+    script = "from tests.gpu import first_launch; print(first_launch.race())"
+    assert [run(python(script), NUMBA_CACHE_DIR=str(tmp_path)).stdout for _ in range(2)] == ["False\n", "True\n"]
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")

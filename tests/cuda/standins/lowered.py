@@ -8,18 +8,21 @@ parts of numba-cuda.
 import contextlib
 import ctypes
 import re
+import threading
+from collections import defaultdict
 from types import SimpleNamespace
 
 import llvmlite.binding as llvm
 import numba
 import numpy as np
-from numba.cuda import codegen, dispatcher
+from numba.cuda import codegen, dispatcher, utils
 from numba.cuda.cudadrv import devices, driver
 
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz"]
 _registers, _arguments, _finished = np.zeros(12, np.int32), np.zeros(32, np.int64), np.zeros(1024, np.int64)
 # A row for each thread's ucontext_t, and a last one for the scheduler's.
 _contexts, _stacks = np.zeros((1025, 1024), np.int64), np.zeros((1024, 64 << 10), np.uint8)
+_modules, _loading = defaultdict(utils.UniqueDict), threading.local()  # by GPU, for as long as the process lives
 
 _libc, _word = ctypes.CDLL(None), ctypes.c_int64
 _getcontext, _makecontext, _swapcontext = _libc.getcontext, _libc.makecontext, _libc.swapcontext
@@ -31,8 +34,11 @@ def install(patch, machine):
         if index is not None:
             machine.current.device = index
         machine.contexts.add(machine.current.device)
-        device = SimpleNamespace(id=machine.current.device, compute_capability=(9, 0))
-        return SimpleNamespace(device=device, create_external_stream=lambda p: external(None, p))
+        return _Context(machine.current.device)
+
+    def get_cufunc(library):
+        _loading.library = library
+        return real_get_cufunc(library)
 
     def launch(stream, config, kernel, *args):
         packed = [bytes(ctypes.c_bool(arg) if type(arg) is bool else arg) for arg in args]
@@ -40,18 +46,31 @@ def install(patch, machine):
         machine.launches.append(kernel.name)
         machine.by_handle(int(stream.handle)).submit(lambda: kernel.run(config.grid, config.block, packed))
 
-    external = driver.Context.create_external_stream
+    real_get_cufunc = codegen.CUDACodeLibrary.get_cufunc
     patch.setattr(devices._runtime, "get_or_create_context", context)
     patch.setattr(devices._runtime, "ensure_context", contextlib.nullcontext)
-    patch.setattr(codegen.CUDACodeLibrary, "get_cufunc", _get_cufunc)
+    patch.setattr(codegen.CUDACodeLibrary, "get_cufunc", get_cufunc)
+    patch.setattr(driver, "load_module_image", _Module)
     patch.setattr(dispatcher, "launch", launch)
 
 
-def _get_cufunc(library):
-    if not hasattr(library, "on_host"):
-        assert library.get_cubin(), "nvJitLink gave nothing"
-        library.on_host = SimpleNamespace(kernel=_Kernel(library), module=SimpleNamespace(initialized=True))
-    return library.on_host
+class _Context:
+    create_external_stream = driver.Context.create_external_stream
+    create_module_image = driver.Context.create_module_image  # which refuses to load the same code twice
+
+    def __init__(self, index):
+        self.device, self.modules = SimpleNamespace(id=index, compute_capability=(9, 0)), _modules[index]
+
+
+class _Module:
+    initialized = True
+
+    def __init__(self, context, cubin, *callbacks):
+        assert cubin, "nvJitLink gave nothing"
+        self.handle, self.kernel = id(cubin), _Kernel(_loading.library)
+
+    def get_function(self, name):
+        return SimpleNamespace(kernel=self.kernel, module=self)
 
 
 class _Kernel:
