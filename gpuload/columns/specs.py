@@ -1,6 +1,6 @@
 """What users write to say how columns arrive in a batch. `resolve` checks them against the schema."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -22,6 +22,10 @@ class Category:
     vocabulary: Iterable[Any] | Mapping[Any, int] = field(repr=False)
     _: KW_ONLY
     unknown: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.vocabulary, Iterator):  # a spec serves many loaders, sources and columns
+            object.__setattr__(self, "vocabulary", list(self.vocabulary))
 
 
 @dataclass(frozen=True)

@@ -142,3 +142,10 @@ def test_weights_that_do_not_match_their_values_are_named(tmp_path):
     path = write(tmp_path, {"x": [[1], [2, 3], [4]], "w": [[0.5], [0.5], [0.5, 0.5]]})
     with refused(ValueError, "Column 'w' does not have a weight for each value of 'x' in row group 0"):
         only(path, gl.Jagged("x", weights="w"))
+
+
+def test_a_null_with_no_id_is_refused_with_a_fix_that_works(tmp_path):
+    path = write(tmp_path, {"x": ["a", None]})
+    with refused(ValueError, r"'x' has nulls in .* no id.*Column\(Hashed\(name, 1000\), fill=1000\)"):
+        only(path, gl.Hashed("x", 1000))
+    assert only(path, gl.Column(gl.Hashed("x", 1000), fill=1000)).tolist() == [bucket("a", 1000), 1000]

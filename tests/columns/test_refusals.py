@@ -24,6 +24,7 @@ def table(tmp_path_factory):
         ("point.x", KeyError, "named by a tuple: ('point', 'x')"),
         (("point", "tags"), KeyError, "'point' has no field 'tags'. Did you mean 'tag'?"),
         (gl.Stack("y_*"), KeyError, "No column matches 'y_*'"),
+        (gl.Stack("x_.*"), KeyError, "a glob, not a regular expression: try 'x_*'"),
         (["x_0", "x_1"], TypeError, "use Stack(['x_0', 'x_1'])"),
         (gl.Index, TypeError, "must be a name or a spec"),
         (gl.Stack([]), TypeError, "a glob or a list of names"),

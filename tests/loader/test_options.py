@@ -80,3 +80,11 @@ def test_what_a_container_has_used_is_not_free(data, tmp_path, monkeypatch):
     (tmp_path / "memory.stat").write_text("anon 900000\nfile 500000\nshmem 99900\n")
     with refused(MemoryError, "only 100B is free"):
         ids(gl.Loader(data, 10, shuffle=True))
+
+
+def test_a_dataset_taken_for_one_of_torch_s_says_what_to_do(data):
+    dataset = gl.Dataset(data)
+    with pytest.raises(gl.Error, match=r"Pass it to gpuload\.Loader"):
+        next(iter(torch.utils.data.DataLoader(dataset)))
+    with refused(TypeError, "To join data sets, list their paths, or use Mix"):
+        gl.Loader([dataset, dataset], 10)

@@ -235,3 +235,10 @@ def test_a_cache_that_cannot_be_written_says_so(url, tmp_path, monkeypatch):
     reader = make_batch_reader(url, None, "dummy", 0, cache_type="local-disk", cache_location=tmp_path)
     with pytest.warns(gl.LoaderWarning, match="No space left"):
         assert sorted(rows(reader)) == ALL
+
+
+def test_a_reader_is_no_source_for_the_native_loader_and_loses_no_row_by_it(tmp_path):
+    with make_batch_reader(write_shards(tmp_path, [30, 30]).as_uri()) as reader:
+        with refused(TypeError, "got a Petastorm reader. Pass the URL"):
+            gl.Loader(reader, 10)
+        assert sorted(rows(reader)) == ALL

@@ -156,6 +156,13 @@ def test_a_spec_makes_types_match(tmp_path):
     assert next(iter(gl.Loader(mix, 2, columns={"x": gl.Column("x", dtype="float32")})))["x"].tolist() == [1, 0.5]
 
 
+def test_columns_and_vocabularies_that_are_iterators_serve_every_source(tmp_path):
+    mix = gl.Mix({name: (write_at(tmp_path / name, {"x": [name], "y": [1]}), 1) for name in "ab"})
+    assert next(iter(gl.Loader(mix, 2, columns=iter(["x"])))) == {"x": ["a", "b"]}
+    columns = {"x": gl.Category("x", reversed("ab"))}
+    assert next(iter(gl.Loader(mix, 2, columns=columns)))["x"].tolist() == [1, 0]
+
+
 def test_a_state_holds_to_its_weights_and_sizes(sources):
     def loader(a, b, **options):
         return gl.Loader(gl.Mix({"a": (sources[0], a), "b": (sources[1], b)}), 10, **options)
