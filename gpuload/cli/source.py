@@ -30,6 +30,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "that looks like a number",
     )
     command.add_argument(
+        "--partition-type",
+        action="append",
+        default=[],
+        metavar="KEY=TYPE",
+        help="a partition key's type, as in zip=string; repeat it for more",
+    )
+    command.add_argument(
         "--storage-option",
         action="append",
         default=[],
@@ -43,9 +50,17 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 def open_dataset(args: argparse.Namespace, index: str | None) -> Dataset:
     filters, options = list(map(_term, args.filter)), storage_options(args)
+    types = dict(map(_key_and_type, args.partition_type))
     token = watcher.set(bar)
     try:
-        return Dataset(args.path, filters=filters, storage_options=options, index=index, version=args.table_version)
+        return Dataset(
+            args.path,
+            filters=filters,
+            partition_types=types,
+            storage_options=options,
+            index=index,
+            version=args.table_version,
+        )
     finally:
         watcher.reset(token)
 
@@ -65,6 +80,13 @@ def storage_options(args: argparse.Namespace) -> dict[str, Any]:
         with suppress(ValueError):  # not numbers, since a key may be all digits
             options[key] = json.loads(value) if value.startswith("{") else options[key]
     return options
+
+
+def _key_and_type(text: str) -> tuple[str, str]:
+    key, is_pair, kind = text.partition("=")
+    if not is_pair:
+        raise OptionError(f"--partition-type takes KEY=TYPE, as in zip=string; got {text!r}.")
+    return key, kind
 
 
 def _term(text: str) -> tuple[str, str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from gpuload.dataset import pruning
+from gpuload.dataset import partitions, pruning
 from gpuload.dataset.choice import Choice
 from gpuload.dataset.counting import count
 from gpuload.dataset.filters import Filter
@@ -14,7 +14,7 @@ from gpuload.dataset.runner import Runner
 from gpuload.dataset.saved import IndexFile
 from gpuload.dataset.scans import with_vectors
 from gpuload.dataset.summary import survey
-from gpuload.dataset.unify import Variant, key_types, unified
+from gpuload.dataset.unify import Variant, unified
 from gpuload.decode.rowgroup import View
 from gpuload.decode.selection import Selection
 from gpuload.errors import Error, OptionError
@@ -53,11 +53,13 @@ class Catalog:
         files, table = self.listing.files, self.listing.table
         is_whole = not choice.first and not any(file.deleted for file in files)
         if table is not None:
+            if choice.key_types:
+                raise OptionError("A Delta table's log gives the types of its keys, so leave partition_types out.")
             if is_whole:
                 return self._surveyed(files).index(table, Selection())
             return self._narrowed(files, table, [choice], [key for own in files[:1] for key, _ in own.partition])[0]
 
-        keys = key_types(files)
+        keys = partitions.key_types(files, choice.key_types)
         likely = self._likely(choice.first, keys) if choice.first and keys else files
         builder = self._surveyed(likely or files[:1])
         # Where files store a key too, their own values count, and may differ from their folders'.
@@ -65,6 +67,7 @@ class Catalog:
         if len(likely) < len(files) and not all(pruning.is_as_its_folders_say(own, Footer(own)) for own in storing):
             builder = self._surveyed(likely := files)
         schema = unified(builder.any_variants(), keys)
+        partitions.check_kept(choice.key_types, schema)
         return builder.index(schema, Selection()) if is_whole else self._narrowed(likely, schema, [choice])[0]
 
     def _likely(self, chosen: Filter, keys: dict[str, pa.DataType]) -> list[File]:

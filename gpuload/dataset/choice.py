@@ -18,6 +18,7 @@ from gpuload.columns.keys import is_key
 from gpuload.columns.layout import shown
 from gpuload.columns.schema import Fields
 from gpuload.dataset.filters import Filter
+from gpuload.dataset.partitions import KeyTypes
 from gpuload.decode.selection import Selection, Share
 from gpuload.errors import OptionError, OptionTypeError
 
@@ -27,11 +28,14 @@ class Choice:
     first: Filter | None = None  # the one that the Dataset was made with, which decides what files settle the schema
     later: tuple[Filter, ...] = ()
     shares: tuple[Share, ...] = ()
+    key_types: KeyTypes = ()  # which decide what filters and splits see
 
     @property
     def key(self) -> str:
         """Its name in an index file."""
-        parts = [self.first and self.first.key, [own.key for own in self.later], self.shares]
+        parts: list[object] = [self.first and self.first.key, [own.key for own in self.later], self.shares]
+        if self.key_types:
+            parts.append([(key, str(kind)) for key, kind in self.key_types])
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def selection(self, schema: pa.Schema) -> Selection:

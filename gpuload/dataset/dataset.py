@@ -13,6 +13,7 @@ from gpuload.dataset import scans
 from gpuload.dataset.catalog import Catalog
 from gpuload.dataset.choice import Choice
 from gpuload.dataset.filters import filter_of
+from gpuload.dataset.partitions import given_types
 from gpuload.dataset.runner import Runner
 from gpuload.errors import OptionTypeError, UnsupportedError
 from gpuload.storage.access import Access
@@ -31,6 +32,7 @@ class Dataset:
         source: a file, a folder, a glob or a URL, or a list of them; or a Delta table's folder. Files are taken in
             order of their paths, with numbers compared as numbers, however they were listed.
         filters: the rows to keep: a pyarrow expression, or its form in lists, such as `[("day", "<", 23)]`.
+        partition_types: for keys whose folders' names would suggest the wrong type, as in `{"zip": "string"}`.
         storage_options: for the fsspec file system of a URL.
         filesystem: an fsspec or a pyarrow file system in which `source` lies.
         index: a file that keeps the file list and the counts. It is written if it is not there, and otherwise
@@ -44,13 +46,15 @@ class Dataset:
         source: Paths,
         *,
         filters: Any = None,
+        partition_types: Mapping[str, str | pa.DataType] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         filesystem: Any = None,
         index: PathLike | None = None,
         client: "distributed.Client | None" = None,
         version: int | None = None,
     ) -> None:
-        self._choice, access, cluster = Choice(filter_of(filters)), Access(storage_options, filesystem), None
+        self._choice = Choice(filter_of(filters), key_types=given_types(partition_types))
+        access, cluster = Access(storage_options, filesystem), None
         if client is not None:
             from gpuload.cluster.connection import Cluster
 

@@ -1,14 +1,12 @@
-"""One schema for files that drift, and the types of partition keys."""
+"""One schema for files that drift."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from gpuload.columns import schema as arrow
-from gpuload.decode.conform import NULLS
 from gpuload.errors import DataError
 from gpuload.storage.files import File
 
@@ -16,14 +14,6 @@ types = pa.types
 VOID = "void"  # only nulls; pandas writes a text column of them as doubles
 INSTANT = "instant"  # INT96, which names no zone and is in UTC
 _UNITS = ("s", "ms", "us", "ns")
-_DAY = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
-_KEY_TYPES = {
-    "-?[0-9]+": pa.int64(),
-    r"-?[0-9]{1,15}(\.[0-9]+)?": pa.float64(),
-    "(?i:true|false)": pa.bool_(),
-    _DAY: pa.date32(),
-    _DAY + r"[ T][0-9:.]{8,}": pa.timestamp("us"),
-}
 
 
 class Variant(NamedTuple):
@@ -36,23 +26,6 @@ class Variant(NamedTuple):
 
 class _ConflictError(Exception):
     pass
-
-
-def key_types(files: Iterable[File]) -> dict[str, pa.DataType]:
-    """Each partition key's type: the first that reads all its values and keeps them apart, or else string."""
-    spellings: dict[str, set[str]] = {}
-    for partition in dict.fromkeys(file.partition for file in files):
-        for key, text in partition:
-            spellings.setdefault(key, set()).update(() if text is None or text in NULLS else [text])
-    return {key: _key_type(sorted(texts)) for key, texts in spellings.items()}
-
-
-def _key_type(texts: list[str]) -> pa.DataType:
-    for pattern, kind in _KEY_TYPES.items() if texts else ():
-        with suppress(pa.ArrowInvalid):
-            if all(re.fullmatch(pattern, text) for text in texts):
-                return kind if len(pa.array(texts).cast(kind).unique()) == len(texts) else pa.string()
-    return pa.string()
 
 
 def unified(variants: Sequence[Variant], keys: Mapping[str, pa.DataType]) -> pa.Schema:

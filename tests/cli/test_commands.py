@@ -99,6 +99,7 @@ def test_filters_as_typed(cli, tmp_path, tests, rows):
         (["inspect", "--filter", "id not in 1 and id < 5"], "takes one test"),
         (["inspect", "--filter", "id > one"], "'id' is int64"),
         (["inspect", "--storage-option", "hunter2"], "takes KEY=VALUE"),
+        (["inspect", "--partition-type", "zip"], "takes KEY=TYPE"),
         (["inspect", "--shuffle-window", "big"], "--shuffle-window must be"),
         (["bench", "--batch-size", "0"], "batch_size must be"),
         (["bench", "--seconds", "0"], "--seconds must be above 0"),
@@ -128,6 +129,15 @@ def test_index_writes_what_a_dataset_then_uses(cli, tmp_path):
     assert "Kept the file list" in cli("index", folder, "--filter", "id > 2")
     assert "pass --output" in cli("index", tmp_path / "gone", status=1)
     assert "10 rows in 1 file." in cli("index", tmp_path / "gone", "-o", tmp_path / "other")
+
+
+def test_index_counts_with_a_key_s_given_type(cli, tmp_path):
+    path = write_at(tmp_path / "zip=007/a.parquet", {"id": [1, 2]})
+    index = cli("index", tmp_path, "--partition-type", "zip=string", "--filter", "zip == '007'", "--json")["index"]
+    path.unlink()
+    assert (
+        len(gl.Dataset(tmp_path, filters=[("zip", "==", "007")], partition_types={"zip": "string"}, index=index)) == 2
+    )
 
 
 def test_cache_shows_and_clears_only_its_own_files(cli, tmp_path):

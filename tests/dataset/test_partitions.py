@@ -72,6 +72,84 @@ def test_a_key_s_type_keeps_all_its_values_apart(tmp_path, spellings, kind, valu
         assert delivered(gl.Dataset(tmp_path, filters=[("k", "==", value)]))["n"] == [number]
 
 
+@pytest.fixture
+def codes(tmp_path):
+    for number, code in enumerate(["01234", "20000", "00007"]):
+        write_at(tmp_path / f"data/zip={code}/a.parquet", {"x": [number]})
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("kind", ["string", pa.string()])
+def test_a_key_that_is_given_as_a_string_keeps_its_zeros(codes, kind):
+    data = gl.Dataset(codes, partition_types={"zip": kind})
+    assert delivered(data) == {"x": [2, 0, 1], "zip": ["00007", "01234", "20000"]}
+    assert delivered(data.filter([("zip", "==", "00007")]))["x"] == [2]
+    (codes / "zip=20000/a.parquet").write_bytes(b"not Parquet")
+    assert delivered(gl.Dataset(codes, filters=[("zip", "<", "1")], partition_types={"zip": kind}))["x"] == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "kind", "value"),
+    [
+        ("7", pa.uint8(), 7),
+        ("7", pa.float64(), 7.0),
+        ("1", pa.bool_(), True),
+        ("2024-01-02", pa.timestamp("s"), datetime.datetime(2024, 1, 2)),
+        ("2024-01-02T03Z", pa.timestamp("ms", "UTC"), datetime.datetime(2024, 1, 2, 3, tzinfo=datetime.UTC)),
+    ],
+)
+def test_a_key_has_the_type_that_is_given(tmp_path, spelling, kind, value):
+    for number, own in enumerate([spelling, "NULL"]):
+        write_at(tmp_path / f"k={own}/a.parquet", {"x": [number]})
+    data = gl.Dataset(tmp_path, filters=[("k", "==", value)], partition_types={"k": kind})
+    assert data.schema.field("k").type == kind
+    assert delivered(data)["x"] == [0]
+
+
+def test_a_new_folder_moves_no_row_between_splits_if_the_type_is_given(tmp_path):
+    def held_out(**options):
+        return set(delivered(gl.Dataset(tmp_path, **options).split("user", [0.5, 0.5])[1])["x"]) - {-1}
+
+    for user in range(20):
+        write_at(tmp_path / f"user={user}/a.parquet", {"x": [user]})
+    inferred, given = held_out(), held_out(partition_types={"user": "string"})
+    write_at(tmp_path / "user=guest/a.parquet", {"x": [-1]})
+    assert held_out() != inferred
+    assert held_out(partition_types={"user": "string"}) == given
+    with refused(ValueError, "'int64' for 'user', but that cannot read the value 'guest' in .*user=guest"):
+        held_out(partition_types={"user": "int64"})
+
+
+def test_an_index_and_a_cache_keep_a_key_s_types_apart(codes, tmp_path):
+    for kind, values in [(None, [7, 1234, 20000]), ("string", ["00007", "01234", "20000"])] * 2:
+        data = gl.Dataset(codes, partition_types=kind and {"zip": kind}, index=tmp_path / "index")
+        assert delivered(data, cache=tmp_path / "cache")["zip"] == values
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "message"),
+    [
+        ("string", TypeError, "must be a dict"),
+        ({"zip": str}, TypeError, "for 'zip'. Give 'string'"),
+        ({"zip": "text"}, TypeError, "gives 'text' for 'zip'. Give 'string'"),
+        ({"zip": "float16"}, TypeError, "gives 'float16' for 'zip'. Give 'string'"),
+        ({"zips": "string"}, KeyError, "Did you mean 'zip'"),
+        ({"x": "string"}, KeyError, "'x', which is not a partition key. The source has 'zip'"),
+        ({"zip": "int8"}, ValueError, "cannot read the value '01234'"),
+    ],
+)
+def test_wrong_partition_types_are_refused(codes, given, error, message):
+    with refused(error, message):
+        gl.Dataset(codes, partition_types=given)
+
+
+def test_a_given_type_must_be_the_one_that_files_store(tmp_path):
+    write_at(tmp_path / "n=1/zip=01/a.parquet", {"n": [1], "zip": pa.array(["01"], pa.large_string())})
+    assert delivered(gl.Dataset(tmp_path, partition_types={"zip": "string"}))["zip"] == ["01"]
+    with refused(ValueError, "the files store that column too, as 'int64'"):
+        gl.Dataset(tmp_path, partition_types={"n": "string"})
+
+
 def test_a_date_key_can_be_compared_with_text(tmp_path):
     for day in "2024-01-09", "2024-01-10":
         write_at(tmp_path / f"date={day}/a.parquet", {"x": [0]})

@@ -91,6 +91,8 @@ def test_partitions_and_added_columns_have_the_table_s_types(tmp_path, dataset):
     found = sorted(zip(*delivered(data).values(), strict=True))
     assert found == [(1, "a b/%é", 2, 5, "1.0"), (2, None, 2, 5, "1.0"), (5, None, 2, 5, "0.5")]
     assert delivered(dataset(tmp_path / "t", filters=[("zip", "==", "007")]))["zip"] == ["007"] * 2
+    with refused(ValueError, "leave partition_types out"):
+        dataset(tmp_path / "t", partition_types={"zip": "int64"})
 
 
 def test_an_empty_table(tmp_path, dataset):
