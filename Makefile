@@ -17,9 +17,11 @@ test: .venv/ready
 	.venv/bin/pytest -q $(PARALLEL)
 
 # mypy again, since here it can hold our cuDF calls to pylibcudf's own stubs.
+# The slowest files come first, so that no core idles at the end.
 test-heavy: .venv-cuda/ready
 	.venv-cuda/bin/mypy
-	.venv-cuda/bin/pytest -q $(PARALLEL) $(PATIENT) tests/cuda tests/interop tests/trainers tests/packaging
+	.venv-cuda/bin/pytest -q $(PARALLEL) $(PATIENT) --no-loadscope-reorder \
+		tests/trainers tests/cuda tests/packaging tests/interop
 
 # The oldest pylibcudf, with the whole cudf package imported beside it. That brings an older numba, with its own cache.
 test-cudf: .venv-cudf/ready

@@ -1,4 +1,7 @@
-"""A Lightning run on two ranks that notes the rows of each step: fit.py DATA OUT hook|argument [CHECKPOINT]."""
+"""Lightning runs on two ranks that note the rows of each step: fit.py DATA OUT [hook|argument CHECKPOINT]...
+
+With no checkpoint there is one run, from the start. Runs share their processes, since importing Lightning is slow.
+"""
 
 import json
 import sys
@@ -25,22 +28,22 @@ class Model(lightning.LightningModule):
         if not self.trainer.sanity_checking:
             self.seen["valid"].append(batch["id"].tolist())
 
-    def train_dataloader(self):
-        return gl.Loader(data, 10, shuffle=True, shuffle_window=20, device="cpu")
-
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-if __name__ == "__main__":
-    data, out, how, *checkpoint = sys.argv[1:]
-    valid = gl.Loader(data, 20, device="cpu")
+class ModelWithHook(Model):
+    def train_dataloader(self):
+        return train_loader()
+
+
+def train_loader():
+    return gl.Loader(data, 10, shuffle=True, shuffle_window=20, device="cpu")
+
+
+def fit(out, train, valid, checkpoint):
     torch.manual_seed(0)
-    model = Model()
-    train = None
-    if how == "argument":
-        train = model.train_dataloader()
-        del Model.train_dataloader
+    model = ModelWithHook() if train is None else Model()
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2,
@@ -53,6 +56,17 @@ if __name__ == "__main__":
             ModelCheckpoint(out, "{epoch}", save_top_k=-1),
         ],
     )
-    trainer.fit(model, train, valid, ckpt_path=checkpoint[0] if checkpoint else None)
+    trainer.fit(model, train, valid, ckpt_path=checkpoint)
     result = model.seen | {"weight": model.layer.weight.item()}
-    Path(out, f"rank{trainer.global_rank}.json").write_text(json.dumps(result))
+    (out / f"rank{trainer.global_rank}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    data, out, *resumes = sys.argv[1:]
+    # All are made before the first run starts the ranks.
+    runs = [
+        (train_loader() if how == "argument" else None, gl.Loader(data, 20, device="cpu"), checkpoint)
+        for how, checkpoint in list(zip(resumes[::2], resumes[1::2], strict=True)) or [("argument", None)]
+    ]
+    for number, run in enumerate(runs):
+        fit(Path(out, str(number)), *run)
