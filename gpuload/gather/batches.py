@@ -21,6 +21,7 @@ from gpuload.columns.paths import format_column
 from gpuload.device.base import Buffer, Fence, Shape
 from gpuload.errors import DataError
 from gpuload.gather.chunk import Gather
+from gpuload.gather.garbage import postponed_collections
 
 Batch = dict[str, Any]
 
@@ -33,13 +34,15 @@ class ReadyBatches(NamedTuple):
 
 def make_batches(gather: Gather) -> ReadyBatches:
     deliverer, values_by_key = BatchDeliverer(gather), dict[str, Any]()
-    for number, output in enumerate(gather.layout.outputs):
-        level = values_by_key
-        for struct in output.key[:-1]:
-            level = level.setdefault(struct, {})
-        if output.key[-1] not in level:  # a Jagged's first feature brings the others
-            level[output.key[-1]] = output.deliver(number, deliverer)
-    return ReadyBatches(_split_by_batch(values_by_key), gather.chunk.sizes, gather.device.fence(deliverer.tokens))
+    with postponed_collections(len(gather.layout.outputs) * len(gather.chunk.sizes)):
+        for number, output in enumerate(gather.layout.outputs):
+            level = values_by_key
+            for struct in output.key[:-1]:
+                level = level.setdefault(struct, {})
+            if output.key[-1] not in level:  # a Jagged's first feature brings the others
+                level[output.key[-1]] = output.deliver(number, deliverer)
+        batches = _split_by_batch(values_by_key)
+    return ReadyBatches(batches, gather.chunk.sizes, gather.device.fence(deliverer.tokens))
 
 
 def _split_by_batch(values_by_key: dict[str, Any]) -> list[Batch]:

@@ -11,15 +11,26 @@ from gpuload_kernels.hashing import encode_key, hash_bytes, hash_integer
 from gpuload_kernels.jit import cpu_loop, shared
 from gpuload_kernels.memory import pointer, size_of, table_row
 from gpuload_kernels.order import feistel, pick, row_address, sample_number
-from gpuload_kernels.simd import PREFETCH_ROWS, SQUARE_SIDE, copy_bytes, prefetch, transpose
+from gpuload_kernels.simd import (
+    CACHE_LINE,
+    PREFETCH_ROWS,
+    SQUARE_SIDE,
+    copy_bytes,
+    finish_streams,
+    prefetch,
+    stack_line,
+    stream_bytes,
+    transpose,
+)
 from gpuload_kernels.spans import mark_part, span_layout, widen_span, write_padding
 
 _TILE_BYTES = 128 << 10  # This much output is transposed at a time, so that it stays in cache.
+_STREAMED_ROOM = 1024  # Lists with this many bytes of room on average are written past the cache.
 
 
 @shared
 def _prefetch_all(address: int, nbytes: int) -> None:
-    for cache_line in range(address & -64, address + nbytes, 64):
+    for cache_line in range(address & -CACHE_LINE, address + nbytes, CACHE_LINE):
         prefetch(cache_line)
 
 
@@ -259,7 +270,11 @@ def gather_spans(outputs: int, count: int, slots: int) -> None:
     for o in range(count):
         output = table_row(outputs, o, t.LIST_FIELDS)
         spans, target, size = output[t.SPANS], output[t.SPANS_TARGET], output[t.ITEM_BYTES]
-        is_short = table_row(spans, slots, t.SPAN_FIELDS)[t.SPAN_START] * size < 64 * slots
+        nbytes = table_row(spans, slots, t.SPAN_FIELDS)[t.SPAN_START] * size
+        if nbytes >= _STREAMED_ROOM * slots:
+            _stream_spans(output, slots)
+            continue
+        is_short = nbytes < 64 * slots
         for i in range(slots):
             upcoming = table_row(spans, min(i + (PREFETCH_ROWS if is_short else 4), slots - 1), t.SPAN_FIELDS)
             _prefetch_all(upcoming[t.SPAN_SOURCE], min(upcoming[t.SPAN_LENGTH] * size, 512))
@@ -267,6 +282,25 @@ def gather_spans(outputs: int, count: int, slots: int) -> None:
             values_at, padding_at, padding_count = span_layout(span, output[t.PAD_LEFT])
             copy_bytes(target + values_at * size, span[t.SPAN_SOURCE], span[t.SPAN_LENGTH] * size)
             write_padding(output, padding_at, padding_count, 0, 1)
+
+
+@shared
+def _stream_spans(output: Any, slots: int) -> None:
+    spans, target, size = output[t.SPANS], output[t.SPANS_TARGET], output[t.ITEM_BYTES]
+    padding = stack_line()
+    for byte in range(CACHE_LINE):
+        pointer(padding, np.uint8)[byte] = output[t.PADDING] >> 8 * (byte % size)
+    for i in range(slots):
+        upcoming = table_row(spans, min(i + 4, slots - 1), t.SPAN_FIELDS)
+        _prefetch_all(upcoming[t.SPAN_SOURCE], min(upcoming[t.SPAN_LENGTH] * size, 4096))
+        values_at, padding_at, _ = span_layout(upcoming, output[t.PAD_LEFT])
+        prefetch(target + values_at * size)  # The lines where values meet padding get ordinary stores.
+        prefetch(target + padding_at * size)
+        span = table_row(spans, i, t.SPAN_FIELDS)
+        values_at, padding_at, padding_count = span_layout(span, output[t.PAD_LEFT])
+        stream_bytes(target + values_at * size, span[t.SPAN_SOURCE], span[t.SPAN_LENGTH] * size, 1)
+        stream_bytes(target + padding_at * size, padding, padding_count * size, 0)
+    finish_streams()
 
 
 @cpu_loop

@@ -7,7 +7,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-PREFETCH_ROWS = 32  # rows between a prefetch and its use
+from gpuload_kernels.jit import shared
+
+CACHE_LINE = 64
+PREFETCH_ROWS = 64  # rows between a prefetch and its use
 SQUARE_SIDE = 8  # `transpose` works on a square with this many elements on each side.
 
 _I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
@@ -27,25 +30,63 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
-def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    """Call memcpy. A constant `count` compiles to plain moves."""
+def stack_line(typing: Any) -> Any:
+    """Return the address of CACHE_LINE bytes on the calling function's stack."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        cgutils.raw_memcpy(builder, *(builder.inttoptr(a, _BYTES) for a in args[:2]), args[2], 1)
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(_I64, CACHE_LINE // 8)), _I64)
+
+    return types.int64(), lower
+
+
+def _byte_copier(emit: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        emit(builder, *(builder.inttoptr(address, _BYTES) for address in args[:2]), args[2], 1)
         return context.get_dummy_value()
 
-    return types.none(types.int64, types.int64, types.int64), lower
+    return intrinsic(lambda typing, target, source, count: (types.none(*[types.int64] * 3), lower))
+
+
+copy_bytes = _byte_copier(cgutils.raw_memcpy)  # A constant count compiles to plain moves.
+move_bytes = _byte_copier(cgutils.raw_memmove)  # Its source and target may overlap.
 
 
 @intrinsic
-def move_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    """Call memmove, whose source and target may overlap."""
+def _stream_line(typing: Any, target: Any, source: Any) -> Any:
+    """Copy one cache line with a non-temporal store."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        cgutils.raw_memmove(builder, *(builder.inttoptr(address, _BYTES) for address in args[:2]), args[2], 1)
+        target, source = (builder.inttoptr(address, ir.VectorType(_I64, 8).as_pointer()) for address in args)
+        store = builder.store(builder.load(source, align=1), target, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
         return context.get_dummy_value()
 
-    return types.none(types.int64, types.int64, types.int64), lower
+    return types.none(types.int64, types.int64), lower
+
+
+@shared
+def stream_bytes(target: int, source: int, count: int, step: int) -> None:
+    """Copy to memory that is not in cache, without reading it first as ordinary stores do. Call `finish_streams` after.
+
+    `step` is 1, or 0 to repeat the cache line at `source`.
+    """
+    head = min(count, -target & CACHE_LINE - 1)
+    tail = head + (count - head & -CACHE_LINE)
+    copy_bytes(target, source, head)
+    for at in range(head, tail, CACHE_LINE):
+        _stream_line(target + at, source + at * step)
+    copy_bytes(target + tail, source + tail * step, count - tail)
+
+
+@intrinsic
+def finish_streams(typing: Any) -> Any:
+    """Make non-temporal stores visible to other threads."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.none(), lower
 
 
 @intrinsic

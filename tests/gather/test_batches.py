@@ -1,11 +1,14 @@
 """Batches are whole across the end of a window, and are the user's to keep or change."""
 
+import gc
 import io
 
 import numpy as np
+import pytest
 import torch
 
 import gpuload as gl
+from gpuload.gather.garbage import postponed_collections
 from gpuload.pipeline import producer
 from gpuload.selftest import every_kind
 from gpuload.selftest.loaders import to_comparable
@@ -45,3 +48,48 @@ def test_batches_of_one_chunk_are_separate_tensors(tmp_path):
     loss.backward()  # which a shared version counter would refuse
     torch.save(batches[500], saved := io.BytesIO())
     assert saved.tell() < 2000
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float32", "int64"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_long_lists_start_and_end_at_every_place_in_a_cache_line(tmp_path, dtype, side):
+    rng = np.random.default_rng(0)
+    lengths = [*range(70), *rng.integers(1000, 4000, 130)]
+    lists = [rng.integers(0, 100, length).astype(dtype) for length in lengths]
+    columns = {"id": "id", "padded": gl.Padded("x", value=-3, side=side), "ragged": gl.Ragged("x")}
+    write(tmp_path, {"x": lists})
+    seen = []
+    for batch in gl.Loader(tmp_path, 23, columns=columns, shuffle=True):
+        seen += (rows := batch["id"].tolist())
+        assert np.array_equal(batch["ragged"].values, np.concatenate([lists[row] for row in rows]))
+        for padded, row in zip(batch["padded"].values.numpy(), rows, strict=True):
+            gap = len(padded) - lengths[row]
+            assert np.array_equal(
+                padded, np.pad(lists[row], (gap, 0) if side == "left" else (0, gap), constant_values=-3)
+            )
+    assert sorted(seen) == list(range(200))
+
+
+def test_many_tensors_set_off_few_collections():
+    def collections(context):
+        before = gc.get_stats()[0]["collections"]
+        with context:
+            kept = [torch.empty(0) for _ in range(30_000)]
+        assert kept
+        return gc.get_stats()[0]["collections"] - before
+
+    threshold = gc.get_threshold()
+    assert collections(postponed_collections(30_000)) <= 2 < collections(postponed_collections(10))
+    assert gc.get_threshold() == threshold
+
+
+def test_the_program_s_own_settings_for_the_collector_stay():
+    threshold = gc.get_threshold()
+    try:
+        with postponed_collections(10**6), postponed_collections(10**6):
+            gc.disable()
+            gc.set_threshold(1234)
+        assert (gc.isenabled(), gc.get_threshold()[0]) == (False, 1234)
+    finally:
+        gc.enable()
+        gc.set_threshold(*threshold)
