@@ -23,7 +23,7 @@ class _KeyCheckedCacheFile:
     """Wraps a function's file in numba's cache, and stores each entry's key with its code.
 
     numba numbers entries as it saves them, with no lock. Ranks that start together can therefore leave the code for one
-    type under the key of another, and numba would run it.
+    type under the key of another, and numba would run it. Its public settings choose only where the cache lies.
     """
 
     def __init__(self, cache_file: Any) -> None:
@@ -52,4 +52,4 @@ def cached(jit: Any, function: F, **options: Any) -> F:
 
 def cpu_loop(function: F) -> F:
     """Compile `function` as a cached CPU loop that releases the GIL."""
-    return cached(numba.njit, function, nogil=True, error_model="numpy")
+    return cached(numba.njit, function, nogil=True, no_cfunc_wrapper=True, error_model="numpy")

@@ -45,15 +45,18 @@ class ChunkDecoder:
         dictionary: Buffer | None = None
         while position >= 0:
             piece = self._source.read(position, wanted)
-            damaged, count, position, wanted = find_pages(
-                np.asarray(piece.data), piece.address, piece.position, columns, self._pages, *self._thrift_scratch
+            stored = np.asarray(piece.data.toreadonly())  # as for footers, so that `thrift.walk` is compiled once
+            damaged, position, wanted, count, plain_bytes, most_levels = find_pages(
+                stored, piece.address, piece.position, columns, self._pages, *self._thrift_scratch
             )
             _raise_if(damaged)
             if not count:
                 continue
-            pages = self._pages[:count]
-            most_levels = self._unpack(pages, piece)
-            _raise_if(read_levels(columns, pages, _IDENTITY.address, self._levels.take(2 * most_levels)[0]))
+            pages, (plain_address, plain) = self._pages[:count], self._plain.take(plain_bytes)
+            _unpack(pages, piece, plain)
+            _raise_if(
+                read_levels(columns, pages, plain_address, _IDENTITY.address, self._levels.take(2 * most_levels)[0])
+            )
             ids = _replace_strings_by_ids(pages, columns, self._allocate, encode_strings) if has_text else None
             _raise_if(read_values(columns, pages, _IDENTITY.address))
 
@@ -65,25 +68,21 @@ class ChunkDecoder:
                 dictionary = Buffer.of(Buffer(int(last[t.DICTIONARY]), nbytes, ids).view(np.uint8).copy())
                 last[t.DICTIONARY] = dictionary.address
 
-    def _unpack(self, pages: Ints, piece: Piece) -> int:
-        """Verify and decompress the pages, and point them at their plain bytes. Return the most levels in any."""
-        listed, most_levels, end = pages.tolist(), 0, 0
-        address, plain = self._plain.take(sum(max(0, page[t.PLAIN_SIZE]) for page in listed))
-        for number, page in enumerate(listed):
-            if page[t.CRC] >= 0 and zlib.crc32(piece.at(page[t.STORED], page[t.STORED_SIZE])) != page[t.CRC]:
-                raise PageError(page[t.COLUMN])
-            if not page[t.IS_DICTIONARY]:
-                most_levels = max(most_levels, page[t.COUNT])
-            if (plain_size := page[t.PLAIN_SIZE]) >= 0:
-                start, end = end, end + plain_size
-                try:
-                    written = DECOMPRESSORS[page[t.PAGE_CODEC]](piece.at(page[t.DATA], page[t.SIZE]), plain[start:end])
-                except cramjam.DecompressionError as error:
-                    raise PageError(page[t.COLUMN]) from error
-                if written != plain_size:
-                    raise PageError(page[t.COLUMN])
-                pages[number, t.DATA], pages[number, t.SIZE] = address + start, plain_size
-        return most_levels
+
+def _unpack(pages: Ints, piece: Piece, plain: memoryview) -> None:
+    """Verify the pages, and decompress those that need it end to end into `plain`."""
+    end = 0
+    for column, crc, stored, stored_size, codec, data, size, plain_size in pages[:, : t.PLAIN_SIZE + 1].tolist():
+        if crc >= 0 and zlib.crc32(piece.at(stored, stored_size)) != crc:
+            raise PageError(column)
+        if plain_size >= 0:
+            start, end = end, end + plain_size
+            try:
+                written = DECOMPRESSORS[codec](piece.at(data, size), plain[start:end])
+            except cramjam.DecompressionError as error:
+                raise PageError(column) from error
+            if written != plain_size:
+                raise PageError(column)
 
 
 def _raise_if(damaged_column: int) -> None:

@@ -21,35 +21,37 @@ _MOST_PLAIN_BYTES = 2 << 20  # that are decompressed at a time, so that they are
 @cpu_loop
 def find_pages(
     stored: Any, address: int, position: int, columns: Any, pages: Any, header: Any, stack: Any
-) -> tuple[int, int, int, int]:
+) -> tuple[int, int, int, int, int, int]:
     """List the columns' next pages, as far as they lie in `stored`: the file's bytes from `position` on, at `address`.
 
-    Return the number of any damaged column, the number of pages, the position of the page after those or -1 if there
-    is none, and how many bytes that page needs. `header` and `stack` are scratch space for `thrift.walk`.
+    Return the number of any damaged column; the position of the page after those, or -1 if there is none; how many
+    bytes that page needs; the number of pages; their size after decompression; and the most levels in any of them.
+    `header` and `stack` are scratch space for `thrift.walk`.
     """
-    count = plain_bytes = 0
+    count = plain_bytes = most_levels = 0
     for number in range(len(columns)):
         column = columns[number]
         while column[t.LEVELS_FOUND] < column[t.LEVELS]:
             at, chunk_end = column[t.NEXT_PAGE] - position, column[t.CHUNK_END] - position
             if count == len(pages) or plain_bytes >= _MOST_PLAIN_BYTES or not 0 <= at <= len(stored):
-                return -1, count, position + at, 0
+                return -1, position + at, 0, count, plain_bytes, most_levels
             for field in range(thrift.FIELDS):
                 header[0, field] = -1
             header_bytes = thrift.walk(stored[at:chunk_end], thrift.PAGE, header, stack)[1]
             if header_bytes < 0 and chunk_end > len(stored):  # the rest of the header may be still to come
-                return -1, count, position + at, 2 * (len(stored) - at) + 1
+                return -1, position + at, 2 * (len(stored) - at) + 1, count, plain_bytes, most_levels
             size, page = header[0, thrift.PAGE_BYTES], pages[count]
             if header_bytes < 0 or not 0 <= size <= chunk_end - at - header_bytes:
-                return number, count, -1, 0
+                return number, -1, 0, 0, 0, 0
             if at + header_bytes + size > len(stored):
-                return -1, count, position + at, header_bytes + size
+                return -1, position + at, header_bytes + size, count, plain_bytes, most_levels
             page[t.COLUMN], page[t.STORED], page[t.STORED_SIZE] = number, address + at + header_bytes, size
             if not _describe(page, header[0], column):
-                return number, count, -1, 0
+                return number, -1, 0, 0, 0, 0
             column[t.NEXT_PAGE] += header_bytes + size
-            count, plain_bytes = count + 1, plain_bytes + page[t.PLAIN_SIZE]
-    return -1, count, -1, 0
+            count, plain_bytes = count + 1, plain_bytes + max(0, page[t.PLAIN_SIZE])
+            most_levels = max(most_levels, 0 if page[t.IS_DICTIONARY] else page[t.COUNT])
+    return -1, -1, 0, count, plain_bytes, most_levels
 
 
 @shared

@@ -11,10 +11,15 @@ from gpuload_kernels.pages.runs import PACKED, little_endian, look_up_runs, next
 
 
 @cpu_loop
-def read_levels(columns: Any, pages: Any, identity: int, scratch: int) -> int:
-    """`identity` is the address of the bytes 0 to 255. `scratch` has two bytes for each level of the largest page."""
+def read_levels(columns: Any, pages: Any, plain: int, identity: int, scratch: int) -> int:
+    """Read the levels of pages. Those that were compressed now lie end to end at `plain`.
+
+    `identity` is the address of the bytes 0 to 255. `scratch` has two bytes for each level of the largest page.
+    """
     for number in range(len(pages)):
         page, column = pages[number], columns[pages[number, t.COLUMN]]
+        if page[t.PLAIN_SIZE] >= 0:
+            page[t.DATA], page[t.SIZE], plain = plain, page[t.PLAIN_SIZE], plain + page[t.PLAIN_SIZE]
         if not page[t.IS_DICTIONARY]:
             column[t.LEVELS_READ] += page[t.COUNT]
             rows, slots = _read_page(column, page, column[t.ROWS_READ], column[t.SLOTS_READ], identity, scratch)

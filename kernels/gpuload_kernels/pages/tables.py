@@ -33,14 +33,14 @@
 # One row for each page.
 (
     COLUMN,
-    IS_DICTIONARY,
+    CRC,  # of the stored bytes, or -1
     STORED,  # the address of all the bytes after its header
     STORED_SIZE,
-    CRC,  # of those bytes, or -1
-    DATA,  # this and SIZE cover the compressed bytes, then the plain ones, and after `read_levels` only the values
-    SIZE,
     PAGE_CODEC,
+    DATA,  # this and SIZE cover the bytes that may be compressed, and after `read_levels` the plain values
+    SIZE,
     PLAIN_SIZE,  # after decompression, or -1 if it needs none
+    IS_DICTIONARY,
     REPETITION_BYTES,  # a page of version 2 has its levels at STORED; in version 1 these two are -1
     DEFINITION_BYTES,
     ENCODING,
