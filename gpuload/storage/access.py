@@ -96,4 +96,8 @@ class StoreOpener:
             raise OptionError(
                 f"fsspec knows no {protocol + '://'!r} URLs. Try 's3://', 'gs://', 'az://', 'https://' or 'hf://'."
             ) from None
+        if protocol in ("s3", "s3a"):
+            from gpuload.storage.s3 import S3Backend
+
+            return S3Backend(url, self._options)
         return FsspecBackend(url, self._options)

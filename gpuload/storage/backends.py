@@ -3,6 +3,7 @@
 Paths here are native: they are spelled as the file system spells them, usually without a protocol.
 """
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -72,7 +73,7 @@ class FsspecBackend:
         # fsspec's generic walk, and therefore its glob, silently leaves out the folders that it fails to list.
         return walk_files(self.children, folder)
 
-    def reader(self, path: str) -> Callable[[int, int], Data]:
+    def reader(self, path: str, size: int) -> Callable[[int, int], Data]:
         """Return a function that reads the file's bytes from `start` to `stop`."""
         options = {} if self._overrides("cat_file") else {"cache_type": "none"}  # The generic one reads far ahead.
         if self.fs.protocol == "hf":  # The first read lists the folder, and only one thread should do that.
@@ -146,6 +147,11 @@ def _path_info(path: str, details: Mapping[str, Any]) -> PathInfo:
     return PathInfo(path, -1 if size is None else int(size), version, details["type"] == "directory")
 
 
+def read_range(file: pyarrow.NativeFile, start: int, stop: int) -> Data:
+    """Read into Arrow's memory pool, because fresh pages for Python's bytes cost more than the transfer."""
+    return memoryview(file.get_stream(start, stop - start).read_buffer(stop - start)).cast("B")
+
+
 class ArrowBackend:
     """Wraps the user's pyarrow file system. The methods are those of FsspecBackend."""
 
@@ -170,10 +176,8 @@ class ArrowBackend:
     def find(self, folder: str) -> list[PathInfo]:
         return self.children(folder, recursive=True)
 
-    def reader(self, path: str) -> Callable[[int, int], Data]:
-        file = self._fs.open_input_file(path)
-        # This reads into Arrow's memory pool, because fresh pages for Python's bytes cost more than the transfer.
-        return lambda start, stop: memoryview(file.get_stream(start, stop - start).read_buffer(stop - start)).cast("B")
+    def reader(self, path: str, size: int) -> Callable[[int, int], Data]:
+        return functools.partial(read_range, self._fs.open_input_file(path))
 
     def write(self, path: str, contents: bytes) -> None:
         with self._fs.open_output_stream(path, compression=None) as stream:

@@ -98,9 +98,9 @@ class HubBackend:
         self._source_folders.add(folder)
         return walk_files(self.children, folder)
 
-    def reader(self, path: str) -> Callable[[int, int], Data]:
+    def reader(self, path: str, size: int) -> Callable[[int, int], Data]:
         if path in self._unpinned_paths:
-            return self._unpinned_backend.reader(path)
+            return self._unpinned_backend.reader(path, size)
         root, name = self._split(path)
         commit, headers = self._commits[root], build_hf_headers(token=self._unpinned_backend.fs.token)
         url = hf_hub_url(

@@ -83,7 +83,7 @@ class RemoteStore:
         return []
 
     def read(self, file: File, ranges: Sequence[Range]) -> list[Data]:
-        reader = functools.cache(lambda: self._backend.reader(self._to_native(file.path)))
+        reader = functools.cache(lambda: self._backend.reader(self._to_native(file.path), file.size))
 
         def fetch(start: int, stop: int) -> Data:
             try:

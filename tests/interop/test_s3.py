@@ -28,11 +28,13 @@ def folder(tmp_path, s3):
     return tmp_path / "data"
 
 
-@pytest.fixture(params=["s3fs", "pyarrow"])
+@pytest.fixture(params=["s3fs", "pyarrow", "both"])
 def remote(request, s3, monkeypatch):
     """A function that gives a Dataset. The clients' own retries are off, so that ours are what is tested."""
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     how = {"storage_options": s3.options | {"config_kwargs": {"retries": {"max_attempts": 0}}}}
+    if request.param == "both":  # as by default
+        how = {"storage_options": s3.options}
     if request.param == "pyarrow":
         once = pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=1)
         keys = {"access_key": KEY, "secret_key": SECRET, "region": "us-east-1"}
