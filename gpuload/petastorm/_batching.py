@@ -9,6 +9,7 @@ import torch
 
 from gpuload.columns.batches import ValueList
 from gpuload.errors import DataError, OptionTypeError
+from gpuload.gather.garbage import postponed_collections
 
 Columns = dict[str, Any]  # Each is a tensor, or a NumPy array if its values cannot be a tensor.
 
@@ -72,7 +73,8 @@ def rebatch(groups: Iterable[Columns], batch_size: int) -> Iterator[Columns]:
         full_batches, tail = divmod(rows - head, batch_size)
         sizes = [size for size in (head, *[batch_size] * full_batches, tail) if size]
         # One call splits a whole column, which matters when there are hundreds of columns.
-        parts = zip(*(_split(column, sizes) for column in group.values()), strict=True)
+        with postponed_collections(len(group) * len(sizes)):
+            parts = zip(*[_split(column, sizes) for column in group.values()], strict=True)
         for size, part in zip(sizes, parts, strict=True):
             pending.append(dict(zip(group, part, strict=True)))
             if (pending_rows := pending_rows + size) == batch_size:

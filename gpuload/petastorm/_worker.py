@@ -1,6 +1,7 @@
 """Turns one row group into a reader's items: it reads, filters, shuffles, decodes and transforms the rows."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from gpuload.decode.arrays import ArrayReader
 from gpuload.errors import DataError, OptionTypeError, call_user_function, quoted_list
-from gpuload.parquet.footer_cache import FooterCache
-from gpuload.parquet.row_group import DatasetView, open_slice
+from gpuload.loader.ranks import share_of_cores
+from gpuload.parquet.row_group import DatasetView
 from gpuload.parquet.slices import ShardSlice
 from gpuload.petastorm._values import check_times_of_day, series_to_array, to_batch_array, to_frame, to_row_values
 from gpuload.petastorm.local_disk_cache import LocalDiskCache
@@ -48,13 +50,11 @@ class RowGroupWorker:
     cache: LocalDiskCache | None = None
     durations: frozenset[str] = frozenset()  # fastparquet has stored these columns as times of day.
     optional_fields: frozenset[str] = frozenset()  # Petastorm never gave these to `func`, so it may leave them out.
-    footers: FooterCache = field(default_factory=FooterCache)
+    # By process, since a fork may copy their locks while they are held.
+    _readers: dict[int, ArrayReader] = field(default_factory=dict, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"footers": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, footers=FooterCache())
+        return vars(self) | {"_readers": {}}
 
     @functools.cached_property
     def column_names(self) -> list[str]:
@@ -101,12 +101,9 @@ class RowGroupWorker:
         if self.cache and (cached := self.cache._get(row_group, names)) is not None:
             row_group.file.check_unchanged()
             return cached
-        with file_error_context(row_group.file, row_group.group):
-            reader = open_slice(row_group, self.footers.of(row_group.file), self.view, names)
-            batches = list(reader.batches(names, reader.rows, reader.row_mask(row_group)))
-            batch = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-        row_group.file.check_unchanged()
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        if not (reader := self._readers.get(os.getpid())):
+            reader = self._readers.setdefault(os.getpid(), ArrayReader(self.view, names, share_of_cores()))
+        columns = reader.read(row_group)
         if self.cache:
             self.cache._put(row_group, [columns[name] for name in names])
         return columns

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import gpuload as gl
-from gpuload.petastorm import NoDataAvailableError, TransformSpec, _worker, make_batch_reader, make_reader
+from gpuload.decode import arrays
+from gpuload.petastorm import NoDataAvailableError, TransformSpec, make_batch_reader, make_reader
 from gpuload.petastorm.predicates import in_lambda, in_set
 from gpuload.petastorm.weighted_sampling_reader import WeightedSamplingReader
 from tests.bucket import Bucket
@@ -165,8 +166,8 @@ def test_filters_choose_partitions_and_are_refused_if_they_would_do_nothing(tmp_
 
 
 def test_the_cache_follows_columns_transforms_and_files_and_spares_other_files(tmp_path, monkeypatch):
-    path, opened, real = write_at(tmp_path / "data/a.parquet", {"id": [1, 2], "x": [3, 4]}), [], _worker.open_slice
-    monkeypatch.setattr(_worker, "open_slice", lambda *args: opened.append(1) or real(*args))
+    path, opened, real = write_at(tmp_path / "data/a.parquet", {"id": [1, 2], "x": [3, 4]}), [], arrays.open_slice
+    monkeypatch.setattr(arrays, "open_slice", lambda *args: opened.append(1) or real(*args))
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache/mine").touch()
 

@@ -2,16 +2,18 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import cachetools
 import numpy as np
 
+from gpuload.columns.outputs import InputColumn, NumericOutput
 from gpuload.columns.paths import format_column
 from gpuload.decode.arrow.column_groups import group_columns
 from gpuload.decode.base import Cause, DecodeJob, DecodePlan, Decoder, DecodeResources, DecoderFailure, Fallback
-from gpuload.decode.blocks import Block
+from gpuload.decode.blocks import DecodedColumn
 from gpuload.decode.context import LoadContext
 from gpuload.decode.encode import IdEncoder
 from gpuload.decode.pages.chunks import ChunkDecoder, PageError
@@ -58,48 +60,49 @@ class PageDecoder(Decoder):
         return plans
 
     def decode(self, job: DecodeJob, plan: DecodePlan, context: LoadContext) -> None:
-        assert isinstance(plan, PagePlan)
         for shard, blocks in zip(job.slices, job.blocks, strict=True):
-            self._add_outputs(shard, blocks, job.outputs, plan, context)
+            on_host = [block._replace(parts={}) for block in blocks]
+            with closing(self.read_groups(shard, job.outputs, plan, context)) as groups:
+                for outputs, columns in groups:
+                    with context.stage("pack"):
+                        write_blocks(on_host, outputs, columns, context.device.host)
+                    del columns  # so that the next group can use the same scratch space
+            for block, decoded in zip(blocks, on_host, strict=True):
+                block.parts.update(context.upload(decoded).parts)
+            with context.fetching(shard.file):
+                shard.file.check_unchanged()
 
-    def _add_outputs(
-        self, shard: ShardSlice, blocks: list[Block], outputs: tuple[int, ...], plan: PagePlan, context: LoadContext
-    ) -> None:
-        on_host = [block._replace(parts={}) for block in blocks]
-        with file_error_context(shard.file, shard.group):
-            footer = self._resources.footers.of(shard.file)
-            readers = self._readers_for(plan.support, outputs, plan.group_width)
-            self._decode_shard(shard, footer, readers, on_host, context)
-        for block, decoded in zip(blocks, on_host, strict=True):
-            block.parts.update(context.upload(decoded).parts)
-        with context.fetching(shard.file):
-            shard.file.check_unchanged()
-
-    def _decode_shard(
-        self, shard: ShardSlice, footer: Footer, readers: list[GroupReader], blocks: list[Block], context: LoadContext
-    ) -> None:
+    def read_groups(
+        self, shard: ShardSlice, outputs: tuple[int, ...], plan: DecodePlan, context: LoadContext
+    ) -> Generator[tuple[dict[int, NumericOutput], dict[InputColumn, DecodedColumn]], None, None]:
+        """Decode a group of columns at a time, and yield it with the parts of `outputs` that it makes."""
+        assert isinstance(plan, PagePlan)
         context.raise_if_stopped()
+        readers = self._readers_for(plan.support, outputs, plan.group_width)
         leaves = sorted({leaf for reader in readers for leaf in reader.leaf_numbers})
-        # Any number of threads may fetch, but only as many as there are cores decode.
-        with context.fetching(shard.file):
-            row_group = open_slice(shard, footer, self._spec.view, ())
-            stored = StoredBytes(shard.file, footer.leaf_ranges(shard.group, leaves), Scratch(self._scratch.empty))
-        with stored, context.holding(self._resources.core_turns):
-            with context.stage("decode"):
-                mask = row_group.row_mask(shard)
-                kept_rows = None if mask is None else np.flatnonzero(mask.to_numpy(zero_copy_only=False))
-            chunks = ChunkDecoder(stored, self._scratch.empty)
-            opened = OpenShard(shard, footer, chunks, kept_rows, self._scratch, context.device.host)
-            for reader in readers:
-                context.raise_if_stopped()
-                try:
-                    with context.stage("decode"):
-                        columns = reader.read(opened)
-                except PageError as error:
-                    raise _failure(format_column(reader.inputs[error.column].path), shard) from error
-                with context.stage("pack"):
-                    write_blocks(blocks, reader.outputs, columns, context.device.host)
-                del columns  # so that the next group can use the same scratch space
+        with file_error_context(shard.file, shard.group):
+            # Any number of threads may fetch, but only as many as there are cores decode.
+            with context.fetching(shard.file):
+                footer = self._resources.footers.of(shard.file)
+                row_group = open_slice(shard, footer, self._spec.view, ())
+                stored = StoredBytes(shard.file, footer.leaf_ranges(shard.group, leaves), Scratch(self._scratch.empty))
+            with stored, context.holding(self._resources.core_turns):
+                with context.stage("decode"):
+                    mask = row_group.row_mask(shard)
+                    kept_rows = None if mask is None else np.flatnonzero(mask.to_numpy(zero_copy_only=False))
+                chunks = ChunkDecoder(stored, self._scratch.empty)
+                opened = OpenShard(shard, footer, chunks, kept_rows, self._scratch, context.device.host)
+                for reader in readers:
+                    context.raise_if_stopped()
+                    yield reader.outputs, _read_group(reader, opened, context)
+
+
+def _read_group(reader: GroupReader, opened: OpenShard, context: LoadContext) -> dict[InputColumn, DecodedColumn]:
+    try:
+        with context.stage("decode"):
+            return reader.read(opened)
+    except PageError as error:
+        raise _failure(format_column(reader.inputs[error.column].path), opened.shard) from error
 
 
 def _readers(
