@@ -10,7 +10,11 @@ FROM ${BASE} AS base
 RUN python3 -m venv /opt/venv \
     && useradd --uid 1000 --create-home gpuload \
     && install -d -m 1777 /data /results
-ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 NUMBA_CACHE_DIR=/tmp/numba USER=gpuload
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 USER=gpuload
+# numba's cache is for one model of processor. With a class of them named instead, the kernels that are compiled here
+# serve every host. On Arm, pass --build-arg PROCESSOR=neoverse-n1.
+ARG PROCESSOR=x86-64-v3
+ENV NUMBA_CACHE_DIR=/opt/numba NUMBA_CPU_NAME=$PROCESSOR NUMBA_CPU_FEATURES=""
 WORKDIR /opt/gpuload
 
 FROM base AS cpu
@@ -18,7 +22,7 @@ ARG TORCH_CPU_WHEELS=https://download.pytorch.org/whl/cpu/torch/
 COPY docker/cpu.txt ./
 RUN pip install --no-deps --find-links "$TORCH_CPU_WHEELS" -r cpu.txt
 COPY . .
-RUN pip install --no-deps --no-build-isolation . && pip check
+RUN pip install --no-deps --no-build-isolation . && pip check && (umask 0 && gpuload compile)
 USER 1000
 CMD ["python", "-m", "benchmarks", "--data", "/data", "--json", "/results/cpu.json"]
 
@@ -26,6 +30,6 @@ FROM base AS cuda
 COPY docker/cuda.txt ./
 RUN pip install --no-deps -r cuda.txt
 COPY . .
-RUN pip install --no-deps --no-build-isolation . && pip check
+RUN pip install --no-deps --no-build-isolation . && pip check && (umask 0 && gpuload compile)
 USER 1000
 CMD ["python", "-m", "benchmarks", "--data", "/data", "--json", "/results/gpu.json", "--suites", "gpu-stages", "gpu-epochs"]
