@@ -1,6 +1,6 @@
 """Stores with 20 ms added to each request: footers, epochs and bytes.
 
-An S3 server through s3fs and through pyarrow, where client and server take their share of the two cores; and local
+An S3 server by its URL and through s3fs alone, where client and server take their share of the two cores; and local
 files behind the same delay, which shows what latency alone costs.
 """
 
@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.fs
 import pyarrow.parquet as pq
+import s3fs
 from fsspec.implementations.local import LocalFileSystem
 
 import gpuload as gl
@@ -61,7 +61,7 @@ def measure(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
             yield ratio(f"{name}, {client}: its next epoch over local", later)
             if small:
                 yield _footers(client, dataset, f"{folder.parent.name}/small", min(repeats, 5))
-        dataset = clients["s3fs"]
+        dataset = clients["s3:// URL"]
         if len(local.schema) > 3:
             yield _bytes(f"{name}, every other column", local, dataset(f"{folder.parent.name}/{name}"), 2, sent)
         if small:
@@ -119,10 +119,10 @@ def _store(root: Path) -> Iterator[tuple[dict[str, Opener], Callable[[], int]]]:
 
         url, region = f"http://{host}", "us-east-1"
         options = {"endpoint_url": url, "key": "dummy", "secret": "dummy", "client_kwargs": {"region_name": region}}
-        native = pyarrow.fs.S3FileSystem(endpoint_override=url, access_key="dummy", secret_key="dummy", region=region)
+        plain = s3fs.S3FileSystem(**options, config_kwargs={"max_pool_connections": 128})
         clients: dict[str, Opener] = {
             "delay alone": lambda path: gl.Dataset(root / path, filesystem=_Delayed()),
-            "s3fs": lambda path: gl.Dataset(f"s3://{path}", storage_options=options),
-            "pyarrow": lambda path: gl.Dataset(path, filesystem=native),
+            "s3:// URL": lambda path: gl.Dataset(f"s3://{path}", storage_options=options),
+            "s3fs alone": lambda path: gl.Dataset(path, filesystem=plain),
         }
         yield clients, sent

@@ -34,7 +34,7 @@ class Footer:
     def __init__(self, file: File) -> None:
         self.file, self._metadata = file, None
         with file_error_context(file):
-            self.raw, data_tail, remembered_digest = fetch_footer(file)
+            self.raw, data_tail, remembered_digest, whole_file = fetch_footer(file)
             self.footer_digest = _digest(self.raw)
             if file.footer_digest and file.footer_digest != self.footer_digest:
                 raise file.changed_error()
@@ -44,7 +44,7 @@ class Footer:
             self.schema, self.types, self.leaves = shared.schema, shared.types, shared.leaf_numbers
             self.rows: list[int] = structs[structs[:, 0] == thrift.GROUP, thrift.GROUP_ROWS].tolist()
             self.chunks = self._checked_chunks(structs)
-            self.content_digest = remembered_digest or _digest(data_tail, self.raw, *self._read_probes())
+            self.content_digest = remembered_digest or _digest(data_tail, self.raw, *self._read_probes(whole_file))
         if file.content_digest and file.content_digest != self.content_digest:
             raise file.changed_error()
         if not remembered_digest:
@@ -77,12 +77,8 @@ class Footer:
         return self.leaf_ranges(group, self.leaves_of(names))
 
     def leaf_ranges(self, group: int, leaves: Sequence[int]) -> list[Range]:
-        chunks = self.chunks[group, leaves]
-        starts = chunk_starts(chunks)
-        stops = starts + chunks[:, thrift.STORED_BYTES]
-        if ((starts < 0) | (stops < starts) | (stops > self.file.size)).any():
-            raise pa.ArrowInvalid("A column chunk lies outside the file.")
-        return sorted(zip(starts.tolist(), stops.tolist(), strict=True))
+        starts, sizes = chunk_extents(self.chunks[group, leaves], self.file)
+        return sorted(zip(starts.tolist(), (starts + sizes).tolist(), strict=True))
 
     def bytes_at(self, reference: int) -> bytes | None:
         """Look up a string field of `chunks`, which holds only its position and length. None if it is not set."""
@@ -137,7 +133,7 @@ class Footer:
             raise pa.ArrowInvalid("The footer's counts of rows and of values disagree.")
         return chunks
 
-    def _read_probes(self) -> Sequence[Data]:
+    def _read_probes(self, whole_file: bytes) -> Sequence[Data]:
         """Read the first bytes of the last row group's largest chunks, unless the data's tail has chunks as large.
 
         The tail alone often stays the same when rows are reordered. It may be a constant column, a row number, Bloom
@@ -153,7 +149,9 @@ class Footer:
         largest = np.argsort(-sizes, kind="stable")[:_PROBES]
         probe_starts = starts[largest[~is_in_tail[largest]]].clip(0, self.file.size).tolist()
         ranges = [(start, min(start + _PROBE_BYTES, self.file.size)) for start in probe_starts]
-        return self.file.store.read(self.file, ranges) if ranges else []
+        if whole_file or not ranges:
+            return [whole_file[start:stop] for start, stop in ranges]
+        return self.file.store.read(self.file, ranges)
 
 
 def parse_thrift(data: bytes | memoryview, root: int) -> tuple[Any, int]:
@@ -184,6 +182,14 @@ def _schema_slot(schema: bytes | None, key_values: bytes | None) -> list[FileSch
 def chunk_starts(chunks: Any) -> Any:
     data, dictionary = chunks[:, thrift.DATA_PAGE], chunks[:, thrift.DICTIONARY_PAGE]
     return np.where((dictionary > 0) & (dictionary < data), dictionary, data)
+
+
+def chunk_extents(chunks: Any, file: File) -> tuple[Any, Any]:
+    """Return the chunks' starts and sizes, which are checked."""
+    starts, sizes = chunk_starts(chunks), chunks[:, thrift.STORED_BYTES]
+    if ((starts < 0) | (sizes < 0) | (sizes > file.size - starts)).any():
+        raise pa.ArrowInvalid("A column chunk lies outside the file.")
+    return starts, sizes
 
 
 def _digest(*parts: Data) -> int:

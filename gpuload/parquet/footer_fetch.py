@@ -15,6 +15,7 @@ MOST_FOOTER_BYTES = 256 * 10**6
 DATA_TAIL_BYTES = 8192
 _TRAILER_BYTES = 8  # the footer's length and the magic bytes
 _FIRST_GUESS_BYTES = 32 << 10
+_SMALL_FILE_BYTES = 128 << 10  # fetching so much costs less than the further requests that identify a file
 _MOST_REMEMBERED_BYTES = 256 << 20  # of one store's footers, compressed
 
 
@@ -22,6 +23,7 @@ class RawFooter(NamedTuple):
     raw: bytes  # the footer, with the trailer that follows it
     data_tail: bytes = b""  # the bytes before the footer, if they were fetched
     content_digest: int = 0  # if the footer was remembered instead
+    whole_file: bytes = b""  # if it is so small that all of it was fetched
 
 
 class _StoreFooters:
@@ -45,7 +47,7 @@ def fetch_footer(file: File) -> RawFooter:
     store = _stores.setdefault(file.store, _StoreFooters())
     if footer := store.compressed.get((file.path, file.size, file.version)):
         return footer._replace(raw=zlib.decompress(footer.raw))
-    return _read(file, store.size_guess)
+    return _read(file, file.size if file.size <= _SMALL_FILE_BYTES else store.size_guess)
 
 
 def remember_footer(file: File, raw: bytes, content_digest: int) -> None:
@@ -73,4 +75,4 @@ def _read(file: File, size_guess: int) -> RawFooter:
     needed = min(size + DATA_TAIL_BYTES, file.size)
     if needed > len(tail):
         tail = bytes(file.store.read(file, [(file.size - needed, file.size - len(tail))])[0]) + tail
-    return RawFooter(tail[-size:], data_tail=tail[-needed:-size])
+    return RawFooter(tail[-size:], data_tail=tail[-needed:-size], whole_file=tail if len(tail) == file.size else b"")

@@ -41,6 +41,12 @@ class OpenShard(NamedTuple):
     host: Device  # allocates what may become part of a block
 
 
+class _GroupMemory(NamedTuple):
+    own: dict[int, Buffer]  # the values of the columns that may go straight into a block
+    shared: Buffer  # the values of the others, and then the bytes that mark every column's nulls
+    lists: dict[int, tuple[Buffer, Buffer]]  # a list column's offsets, and which of its lists are not null
+
+
 class GroupReader:
     """Here a column is known by its position in `inputs`, which is in the order of the file."""
 
@@ -65,26 +71,13 @@ class GroupReader:
 
     def read(self, opened: OpenShard) -> dict[InputColumn, DecodedColumn]:
         table = self._chunk_table(opened)
-        stored_rows, rows = opened.footer.rows[opened.shard.group], opened.shard.shard_rows
-        # One allocation holds the values that do not go straight into a block, and then the bytes that mark nulls.
-        value_bytes = table[:, t.LEVELS] * table[:, t.VALUE_BYTES]
-        direct = self._direct if rows >= LEAST_FULL * stored_rows else []
-        spare = {number: opened.host.empty(int(value_bytes[number])) for number in direct}
-        value_bytes[direct] = 0
-        starts = offsets_from_sizes((np.concatenate([value_bytes, table[:, t.LEVELS]]) + 127) // 64 * 64)
-        shared = opened.scratch.empty(int(starts[-1]))
-        table[:, t.VALUES], table[:, t.VALID] = (shared.address + starts[:-1]).reshape(2, -1)
-        table[direct, t.VALUES] = [buffer.address for buffer in spare.values()]
-        lists = {n: (opened.scratch.empty(8 * stored_rows + 8), opened.scratch.empty(stored_rows)) for n in self._lists}
-        for number, (offsets, present) in lists.items():
-            table[number, t.OFFSETS], table[number, t.PRESENT] = offsets.address, present.address
-
+        memory = self._allocate(table, opened)
         opened.chunks.decode(table, functools.partial(self._encode_strings, opened.shard))
         if opened.kept_rows is not None:
             keep_rows(table, opened.kept_rows)
 
-        slots, columns = table[:, t.SLOTS_READ].tolist(), _with_null_bitmaps(table, (shared, spare))
-        for number, buffer in spare.items():
+        slots, columns = table[:, t.SLOTS_READ].tolist(), _with_null_bitmaps(table, (memory.shared, memory.own))
+        for number, buffer in memory.own.items():
             if (nbytes := slots[number] * self._leaves[number].value_bytes) >= LEAST_FULL * buffer.nbytes:
                 columns[number] = columns[number]._replace(spare=buffer.head(nbytes))
         for number in self._lenient:
@@ -92,12 +85,29 @@ class GroupReader:
                 raise PageError(number)
         for number in self._converted:
             columns[number] = self._convert(number, columns[number], slots[number], opened.shard)
-        for number, (offsets, present) in lists.items():
-            lengths = np.diff(kept_offsets := offsets.view(np.int64)[: rows + 1].copy())
-            if (size := self._leaves[number].list_size) and (lengths[present.view(bool)[:rows]] != size).any():
+        for number, (offsets, present) in memory.lists.items():
+            rows = opened.shard.shard_rows
+            kept_offsets, is_present = offsets.view(np.int64)[: rows + 1].copy(), present.view(bool)[:rows]
+            if (size := self._leaves[number].list_size) and (np.diff(kept_offsets)[is_present] != size).any():
                 raise PageError(number)
-            columns[number] = columns[number]._replace(offsets=kept_offsets, present=present.view(bool)[:rows])
+            columns[number] = columns[number]._replace(offsets=kept_offsets, present=is_present)
         return dict(zip(self.inputs, columns, strict=True))
+
+    def _allocate(self, table: Ints, opened: OpenShard) -> _GroupMemory:
+        """Make room for what the kernels write, and enter its addresses in `table`."""
+        stored_rows, scratch = opened.footer.rows[opened.shard.group], opened.scratch
+        value_bytes = table[:, t.LEVELS] * table[:, t.VALUE_BYTES]
+        direct = self._direct if opened.shard.shard_rows >= LEAST_FULL * stored_rows else []
+        own = {number: opened.host.empty(int(value_bytes[number])) for number in direct}
+        value_bytes[direct] = 0
+        starts = offsets_from_sizes((np.concatenate([value_bytes, table[:, t.LEVELS]]) + 127) // 64 * 64)
+        shared = scratch.empty(int(starts[-1]))
+        table[:, t.VALUES], table[:, t.VALID] = (shared.address + starts[:-1]).reshape(2, -1)
+        table[direct, t.VALUES] = [buffer.address for buffer in own.values()]
+        lists = {number: (scratch.empty(8 * stored_rows + 8), scratch.empty(stored_rows)) for number in self._lists}
+        for number, (offsets, present) in lists.items():
+            table[number, t.OFFSETS], table[number, t.PRESENT] = offsets.address, present.address
+        return _GroupMemory(own, shared, lists)
 
     def _chunk_table(self, opened: OpenShard) -> Ints:
         table, chunks = self._template.copy(), opened.footer.chunks[opened.shard.group, self.leaf_numbers]

@@ -82,11 +82,11 @@ class SchemaSupport:
             if number not in self._refused
             for column in output.inputs
         ]
-        self._leaf_numbers = np.array([self.leaves[column].number for _, column in self._inputs], np.int64)
-        self._value_bytes = np.array([self.leaves[column].value_bytes for _, column in self._inputs], np.int64)
         leaves = [self.leaves[column] for _, column in self._inputs]
-        self._levels = np.array([(1 + bool(leaf.slot_level), 1 + leaf.max_level) for leaf in leaves]).reshape(-1, 2)
         outputs = [self._outputs[number] for number, _ in self._inputs]
+        self._leaf_numbers = np.array([leaf.number for leaf in leaves], np.int64)
+        self._value_bytes = np.array([leaf.value_bytes for leaf in leaves], float)  # a product must not overflow
+        self._levels = np.array([(1 + bool(leaf.slot_level), 1 + leaf.max_level) for leaf in leaves]).reshape(-1, 2)
         self._least_together = np.array([min(len(output.inputs), _TRANSPOSED_COLUMNS) for output in outputs], np.int64)
         self._are_direct = np.array(list(map(self.is_direct, outputs)), bool)
 
@@ -106,28 +106,33 @@ class SchemaSupport:
             why = Fallback(Cause.UNSUPPORTED, "the row group is too large to fetch at once, and pyarrow streams it")
             return Verdict(dict.fromkeys(self._outputs, why) | refused)
 
-        def refuse(applies: np.ndarray, reason: str) -> None:
-            for position in np.flatnonzero(applies).tolist():
-                number, column = self._inputs[position]
-                refused.setdefault(number, Fallback(Cause.UNSUPPORTED, f"{format_column(column.path)} {reason}"))
-
-        has_other_codec = ~_KNOWN_CODECS[chunks[:, thrift.CODEC].clip(-1, 127)]
-        refuse(has_other_codec, "is compressed with LZO or Hadoop-framed LZ4")
-        refuse(_has_other_encodings(footer, chunks[:, thrift.ENCODINGS]), "has a delta encoding")
         histograms = chunks[:, [thrift.REPETITION_HISTOGRAM, thrift.DEFINITION_HISTOGRAM]]
-        refuse(_contradicts_levels(footer, histograms, self._levels), "has statistics that contradict its schema")
+        for applies, reason in (
+            (~_KNOWN_CODECS[chunks[:, thrift.CODEC].clip(-1, 127)], "is compressed with LZO or Hadoop-framed LZ4"),
+            (_has_other_encodings(footer, chunks[:, thrift.ENCODINGS]), "has a delta encoding"),
+            (_contradicts_levels(footer, histograms, self._levels), "has statistics that contradict its schema"),
+        ):
+            self._refuse(refused, applies, reason)
+        return self._judge_sizes(refused, chunks[:, thrift.VALUES], shard.shard_rows, footer.rows[shard.group])
 
-        rows, scratch_bytes = footer.rows[shard.group], chunks[:, thrift.VALUES] * self._value_bytes.astype(float)
+    def _judge_sizes(self, refused: dict[int, Fallback], values: Ints, kept_rows: int, rows: int) -> Verdict:
+        """Refuse the columns that would take too much scratch space, and choose how many to decode together."""
+        scratch_bytes = values * self._value_bytes
         is_too_large = scratch_bytes * self._least_together > _MOST_SCRATCH_BYTES
         # If pyarrow has any output, it cuts the rows into several blocks, and no column can go straight into one.
         fit = np.where(self._are_direct, scratch_bytes <= _MOST_DIRECT_BYTES, ~is_too_large)
-        if not refused and shard.shard_rows >= LEAST_FULL * rows and fit.all():
+        if not refused and kept_rows >= LEAST_FULL * rows and fit.all():
             scratch_bytes[self._are_direct] = 0
         else:
-            refuse(is_too_large, "is too large to decode a whole row group at a time")
+            self._refuse(refused, is_too_large, "is too large to decode a whole row group at a time")
             scratch_bytes[is_too_large] = 0
         width = min(max(16, _GROUP_VALUES // rows), int(_MOST_SCRATCH_BYTES / scratch_bytes.max(initial=1)))
         return Verdict(refused, 1 << width.bit_length() - 1)
+
+    def _refuse(self, refused: dict[int, Fallback], applies: np.ndarray, reason: str) -> None:
+        for position in applies.nonzero()[0].tolist():
+            number, column = self._inputs[position]
+            refused.setdefault(number, Fallback(Cause.UNSUPPORTED, f"{format_column(column.path)} {reason}"))
 
 
 def _judge_leaf(column: InputColumn, number: int, arrow_type: pa.DataType, footer: Footer) -> LeafColumn | Fallback:
