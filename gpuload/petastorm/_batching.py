@@ -92,7 +92,7 @@ def take(columns: Columns, rows: torch.Tensor) -> Columns:
         if not isinstance(column, torch.Tensor):
             return column[indices]
         if _can_use_numpy(column):
-            return torch.from_numpy(column.numpy().take(indices, 0))
+            return torch.from_numpy(column.numpy().take(indices, 0, mode="wrap"))  # faster than checking each index
         return column.index_select(0, rows.to(column.device))
 
     return {name: take_column(column) for name, column in columns.items()}
