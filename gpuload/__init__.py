@@ -13,6 +13,7 @@ from gpuload.dataset.dataset import Dataset
 from gpuload.errors import Error, LoaderWarning
 from gpuload.loader.loader import Loader
 from gpuload.pipeline.stats import Stats
+from gpuload.preparing.prepare import prepare
 from gpuload.samples.mix import Mix
 from gpuload.samples.packed import Packed
 from gpuload.samples.windows import Windows
@@ -42,6 +43,7 @@ __all__ = [
     "Stats",
     "Transform",
     "Windows",
+    "prepare",
 ]
 
 if TYPE_CHECKING:

@@ -47,6 +47,10 @@ class AccessError(ReadError, PermissionError):
     """A store refuses a request."""
 
 
+class WriteError(Error, OSError):
+    """A file cannot be written."""
+
+
 class DataError(Error, ValueError):
     """A file is damaged, or holds values that cannot be delivered as asked."""
 

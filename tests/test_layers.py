@@ -9,7 +9,8 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = """version errors checks threads finalizers arrays digests storage plan device columns parquet
-    transform decode cluster dataset cache gather samples pipeline loader __init__ petastorm selftest cli __main__"""
+    transform decode cluster dataset preparing cache gather samples pipeline loader __init__ petastorm selftest cli
+    __main__"""
 PATHS = [*(ROOT / "gpuload").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("kernels."): ast.parse(path.read_text())
@@ -48,7 +49,9 @@ def test_no_modules_import_each_other_in_a_circle():
 @pytest.mark.parametrize(
     ("library", "homes"),
     [
-        ("distributed", ("gpuload.cluster.", "gpuload.dataset.dataset", "gpuload.loader.loader")),  # those annotate
+        ("dask", ("gpuload.cluster.",)),
+        # The last three only annotate.
+        ("distributed", ("gpuload.cluster.", "gpuload.dataset.dataset", "gpuload.loader.loader", "gpuload.preparing.prepare")),
         ("pylibcudf", ("gpuload.decode.cudf.",)),
     ],
 )

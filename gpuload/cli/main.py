@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gpuload.cli import bench, doctor, inspect, source, stored
+from gpuload.cli import bench, doctor, inspect, prepare, source, stored
 from gpuload.cli.terminal import escape
 from gpuload.errors import Error
 from gpuload.version import __version__
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gpuload", description="Parquet to PyTorch tensors, on the GPU or the CPU.")
     parser.add_argument("--version", action="version", version=f"gpuload {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add_command in _add_inspect, _add_bench, _add_index, _add_cache, _add_doctor:
+    for add_command in _add_inspect, _add_bench, _add_prepare, _add_index, _add_cache, _add_doctor:
         add_command(commands)
     args = parser.parse_args(argv)
     try:
@@ -77,6 +77,29 @@ def _add_bench(commands: Any) -> None:
     command.add_argument("--decoder", default="auto", choices=("auto", "cudf", "arrow"), help="default: auto")
     command.add_argument("--cache", metavar="FOLDER", help="read and fill this cache")
     command.set_defaults(run=bench.run)
+
+
+def _add_prepare(commands: Any) -> None:
+    command = commands.add_parser(
+        "prepare",
+        help="rewrite a data set, shuffled, sorted or transformed",
+        description="Rewrite a data set of any size as Parquet that loads well. After an interruption, the same "
+        "command goes on from the work that had finished.",
+        epilog="example: gpuload prepare events/ by_user/ --sort-by user time",
+    )
+    source.add_arguments(command)
+    command.add_argument("target", metavar="TARGET", help="a folder or a URL that is new or empty")
+    order = command.add_mutually_exclusive_group()
+    order.add_argument("--shuffle", action="store_true", help="put all the rows in a random order")
+    order.add_argument("--sort-by", nargs="+", action="extend", metavar="NAME", help="sort by these columns")
+    command.add_argument("--seed", type=int, default=0, metavar="N", help="of the shuffle (default: %(default)s)")
+    command.add_argument("--transform", metavar="MODULE:NAME", help="a function or a Transform; it may drop or add rows")
+    where = command.add_mutually_exclusive_group()
+    where.add_argument("--workers", type=int, metavar="N", help="threads or processes (default: one a core)")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    command.add_argument("--index", metavar="FILE", help="the source's index file; it is written if it is not there")
+    command.add_argument("--quiet", action="store_true", help="show no progress")
+    command.set_defaults(run=prepare.run)
 
 
 def _add_index(commands: Any) -> None:

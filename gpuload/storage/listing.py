@@ -189,6 +189,7 @@ def _data_files(location: Location, scan: _Scan, choice: FileSelection, threads:
         *_paths_where_logs_may_be(location, scan, folders, threads),
     }
     _refuse_tables(paths, folders)
+    strays.check_finished(paths, folders | {scan.root})
 
     live, absent = commit_logs.committed_files(wanted, paths, location.store, threads)
     if scan.root == location.path:  # Only a folder must be complete. A glob skips files on purpose.

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 
 from gpuload.errors import DataError, ReadError, quoted_list
@@ -11,6 +11,9 @@ from gpuload.storage import names
 from gpuload.storage.files import File, Unreadable
 from gpuload.storage.local import LOCAL
 from gpuload.threads import thread_map
+
+# `prepare` keeps this file in its target until that is complete. Its name makes other readers fail on the folder too.
+UNFINISHED = "UNFINISHED-gpuload-prepare.parquet"
 
 _MAGIC = (b"PAR1", b"PARE")
 _ZEROS = bytes(4)
@@ -51,6 +54,16 @@ def data_files(files: Sequence[File], threads: int) -> list[File]:
     data = [file for file in candidates if file.size and (file not in magic or not magic[file].isdisjoint(_MAGIC))]
     _check_failed_writes(sorted(set(candidates) - set(data)), data, magic)
     return data
+
+
+def check_finished(paths: Iterable[str], folders: Container[str]) -> None:
+    """Raise if `paths` show that one of `folders` is an output that `prepare` has not completed."""
+    for path in paths:
+        if names.basename(path) == UNFINISHED and names.parent(path) in folders:
+            raise DataError(
+                f"{names.parent(path)!r} is an unfinished output of prepare, so rows would be missing. Wait for that "
+                "call to end. If it has stopped, call prepare again in the same way, and it will go on."
+            )
 
 
 def check_copies(files: Sequence[File], root: str) -> None:

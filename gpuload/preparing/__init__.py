@@ -1,0 +1,1 @@
+"""Rewriting a data set as Parquet that loads well. `stages` explains the method."""
