@@ -18,14 +18,18 @@ from gpuload.transform.spec import BoundTransform
 _OUTPUT_FIELDS = ("key", "inputs", "rows_shape")  # the key and the shape matter only when gathering
 
 
-def recipe_key(spec: DecodeSpec, kind_key: Sequence[object], transform_digest: str | None) -> str:
-    """Digest all that decides what is in a block, apart from its rows."""
+def recipe_key(spec: DecodeSpec, kind_key: Sequence[object], function_digests: Sequence[str]) -> str:
+    """Digest all that decides what is in a block, apart from its rows. Each step of the transform has a digest."""
     outputs, transform = spec.layout.outputs, spec.transform
     reads = transform.reads if transform else [column.path[0] for output in outputs for column in output.inputs]
+    steps = [_step_key(*pair) for pair in zip(transform.steps, function_digests, strict=True)]
+    if len(steps) > 1 or any(step.passthrough for step in transform.steps):
+        # One function's column names follow from `reads` and the outputs. Here they also say which column is whose.
+        steps.append([(step.reads, list(step.results), step.format) for step in transform.steps])
     recipe: list[object] = [
         list(map(_output_key, outputs)),
         [(name, str(spec.view.types[name])) for name in reads],
-        transform and _transform_key(transform, transform_digest),
+        steps[0] if len(steps) == 1 else steps or None,
     ]
     return _digest([*recipe, kind_key] if kind_key else recipe)
 
@@ -95,10 +99,17 @@ def _input_key(column: InputColumn, group: CastGroup) -> list[object]:
     return key + fields_beyond(cast, "mode", "low", "high", "fill", "has_fill")  # the two dtypes decide the first three
 
 
-def _transform_key(transform: BoundTransform, digest: str | None) -> list[object]:
+def _step_key(transform: BoundTransform, digest: str) -> list[object]:
     """`digest` stands for the function. The result's types, which follow from its options, are spelled out."""
     covered = ("function", "version", "schema", "time_types", "reads", "declared", "keeps_stored_type", "format")
-    only_for_checks_or_sizes = ("read_bytes", "may_reorder", "counted_lists", "mutated_values")
+    only_for_checks_or_sizes = (
+        "read_bytes",
+        "may_reorder",
+        "counted_lists",
+        "mutated_values",
+        "is_versioned",
+        "renames",
+    )
     later = fields_beyond(transform, *covered, *only_for_checks_or_sizes)
     result_types = [str(field.type) for field in transform.schema or ()]
     return [transform.version, digest, result_types, str(transform.time_types), *later]

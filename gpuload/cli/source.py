@@ -3,7 +3,11 @@
 import argparse
 import ast
 import json
+import os
+import pkgutil
 import re
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +15,8 @@ from gpuload.cli.terminal import progress_bar
 from gpuload.columns.fields import Fields
 from gpuload.dataset.dataset import Dataset
 from gpuload.dataset.runner import progress_hook
-from gpuload.errors import OptionError
+from gpuload.errors import OptionError, one_line
+from gpuload.transform.spec import Transform
 
 _FILTER = re.compile(r"\s*(.+?)(?:\s*(==|!=|<=|>=|=|<|>)|\s+(not in|in)\s)\s*(\S.*?)\s*", re.DOTALL)
 _KEYWORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -69,6 +74,22 @@ def open_dataset(args: argparse.Namespace, index: str | None) -> Dataset:
         )
     finally:
         progress_hook.reset(token)
+
+
+def load_function(option: str, text: str) -> Callable[[Any], Any] | Transform:
+    """Import the function or the Transform that `MODULE:NAME` names. `option` is the argument, for errors."""
+    module, _, name = text.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
+        raise OptionError(f"{option} takes MODULE:NAME, as in my_file:tokenise for my_file.py; got {text!r}.")
+    if os.getcwd() not in sys.path:  # an installed command does not look there, as `python -m` does
+        sys.path.insert(0, os.getcwd())
+    try:
+        function = pkgutil.resolve_name(text)
+    except (ImportError, AttributeError) as error:
+        raise OptionError(f"{option} cannot import {text!r}: {one_line(error)}.") from error
+    if not (callable(function) or isinstance(function, Transform)):
+        raise OptionError(f"{option} must name a function or a Transform, but {text!r} is {type(function).__name__}.")
+    return function  # type: ignore[no-any-return]
 
 
 def column_names(data: Dataset, patterns: list[str] | None) -> list[str]:

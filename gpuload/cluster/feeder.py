@@ -53,12 +53,15 @@ class _WorkerLoad:
                 f"A Dask worker cannot unpickle transform: {one_line(error)}. Install what it needs on every worker, "
                 "or send its module with client.upload_file."
             ) from error
-        spec = recipes[0].spec
+        specs = [source.spec for source in recipes]
+        needs_gpu = any(spec.transforms_on_gpu for spec in specs)
         # The GPUs of the rank's own machine are for training, unless the user insists.
-        wants_cudf = decoder == "cudf" or (decoder == "auto" and not beside_rank and not spec.transform)
-        gpu = find_device("cuda" if decoder == "cudf" else "auto") if wants_cudf or spec.transforms_on_gpu else None
-        cudf_calls = _CUDF_CALLS if can_use_cudf(spec, decoder, gpu) else 0
-        self._gpu = gpu if cudf_calls or spec.transforms_on_gpu else None
+        wants_cudf = decoder == "cudf" or (
+            decoder == "auto" and not beside_rank and not all(one.transform for one in specs)
+        )
+        gpu = find_device("cuda" if decoder == "cudf" else "auto") if wants_cudf or needs_gpu else None
+        cudf_calls = _CUDF_CALLS if max(can_use_cudf(spec, decoder, gpu) for spec in specs) else 0
+        self._gpu = gpu if cudf_calls or needs_gpu else None
         self._device, cores = open_device(self._gpu, _POOL_BYTES), distributed.get_worker().state.nthreads
         resources = DecodeResources(self._device, cores=cores, open_shards=_OPEN_SHARDS, cudf_calls=cudf_calls)
         self._load = make_load(recipes, resources, decoder, self._gpu)

@@ -54,9 +54,13 @@ class Catalog:
             )
         self.listing = listing
 
+    @property
+    def has_index_file(self) -> bool:
+        return bool(self._index_file)
+
     def indexes(self, subsets: Sequence[SubsetSpec], parent: ShardIndex | None = None) -> list[ShardIndex]:
         """Return an index for each subset. They are the parts of one split of `parent`, or else there is only one."""
-        if index_file := self._index_file:
+        if (index_file := self._index_file) and self._keys(subsets[0]):
             saved = [index_file.index(self._keys(subset), self.listing, subset.selection) for subset in subsets]
             if all(saved):
                 return [index for index in saved if index]
@@ -70,7 +74,7 @@ class Catalog:
 
     def sample_counts(self, subset: SubsetSpec, kind_key: object, count: Callable[[], SampleCounts]) -> SampleCounts:
         """Return the counts that the index file has for a kind of sample, or else call `count` and store its result."""
-        if not self._index_file:
+        if not self._index_file or not self._keys(subset):
             return count()
         keys = [json_digest([key, kind_key]) for key in self._keys(subset)]
         if not (counts := self._index_file.sample_counts(keys)):
@@ -88,7 +92,10 @@ class Catalog:
         return self._save([subset], [replace(rebuilt, info=info)])[0]
 
     def _keys(self, subset: SubsetSpec) -> list[str]:
-        """Return the subset's key in the index file, followed by any key that earlier code stored it under."""
+        """Return the subset's key in the index file, followed by any key that earlier code stored it under.
+
+        The list is empty if the subset cannot be stored.
+        """
         values = partitions.key_values(self.listing.files) if self.listing.table is None else {}
         if values and (subset.initial_filter or not partitions.are_unambiguous(values, subset.key_types)):
             # Release 0.1.0 may have got these counts wrong, so the ones that it stored must not be found.
@@ -96,7 +103,7 @@ class Catalog:
         return subset.index_keys()
 
     def _save(self, subsets: Sequence[SubsetSpec], indexes: list[ShardIndex]) -> list[ShardIndex]:
-        if self._index_file:
+        if self._index_file and self._keys(subsets[0]):
             by_key = {self._keys(subset)[0]: index for subset, index in zip(subsets, indexes, strict=True)}
             self._index_file.add_indexes(by_key, self.listing)
         return indexes
@@ -157,7 +164,8 @@ class Catalog:
         """Build each subset's index, by counting its rows in `files`."""
         views = [DatasetView(schema, subset.selection(schema)) for subset in subsets]
         builders = [IndexBuilder() for _ in views]
-        by_file = self.runner.scan("counts", functools.partial(count_selected_rows, views), files)
+        runner = replace(self.runner, slow_unit=" files") if subsets[0].mapped else self.runner
+        by_file = runner.scan("counts", functools.partial(count_selected_rows, views), files)
         for file, summaries in zip(files, by_file, strict=True):
             for builder, summary in zip(builders, summaries, strict=True):
                 if summary.decoded_rows:  # so that the fingerprint does not depend on how well pruning works

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpuload.dataset.mapped_selection import MappedSelection
 from gpuload.dataset.pruning import Passing, passing_by_statistics
 from gpuload.dataset.summary import FileSummary, summarise
 from gpuload.parquet.footer import Footer
@@ -16,11 +17,13 @@ def count_selected_rows(views: Sequence[DatasetView], threads: int, file: File) 
     with file_error_context(file):
         passing = passing_by_statistics(footer, views[0])
 
+    needs_rows = file.deleted or selections[0].hash_ranges or isinstance(selections[0], MappedSelection)
+
     def count_row_group(group: int) -> list[tuple[int, int]]:
         """Return the number of selected rows, and their digest, for each view."""
         if passing[group] is Passing.NONE or not footer.rows[group]:
             return [(0, 0)] * len(views)
-        if passing[group] is Passing.ALL and not file.deleted and not selections[0].hash_ranges:
+        if passing[group] is Passing.ALL and not needs_rows:
             return [(footer.rows[group], 0)] * len(views)
         with file_error_context(file, group):
             row_group = RowGroup(file, group, footer, views[0], names=selections[0].reads)

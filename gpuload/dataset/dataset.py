@@ -1,8 +1,7 @@
 """Dataset, the public class through which users choose files and rows."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import pyarrow as pa
@@ -10,15 +9,17 @@ import pyarrow as pa
 from gpuload import checks
 from gpuload.columns import roles, times
 from gpuload.columns.specs import Name
-from gpuload.dataset import scans
 from gpuload.dataset.catalog import Catalog
 from gpuload.dataset.filters import check_filters
 from gpuload.dataset.partitions import check_partition_types
 from gpuload.dataset.runner import FileRunner
 from gpuload.dataset.subsets import SubsetSpec
-from gpuload.errors import OptionTypeError, UnsupportedError
+from gpuload.dataset.transform_trial import MappedTable, try_transforms
+from gpuload.dataset.vocabulary import vocabulary
+from gpuload.errors import OptionError, OptionTypeError, UnsupportedError
 from gpuload.storage.access import StoreOpener
 from gpuload.storage.listing import FileSelection, PathLike, Paths, locations_of
+from gpuload.transform.spec import Transform, check_transform, function_name
 
 if TYPE_CHECKING:
     import distributed
@@ -73,11 +74,13 @@ class Dataset:
             locations_of(source, access), file_choice, index=index_location, version=version, runner=FileRunner(cluster)
         )
         (self._index,) = self._catalog.indexes([self._subset])
+        self._transforms: tuple[Transform, ...] = ()
+        self._tried: MappedTable | None = None
 
     @property
     def schema(self) -> pa.Schema:
-        """The merged schema of all the files, including the partition keys. Times are in microseconds."""
-        return roles.without_roles(times.schema_with_unit(self._index.info.schema))
+        """The merged schema of all the files, with the partition keys, after any `map`. Times are in microseconds."""
+        return roles.without_roles(times.schema_with_unit(self._table.info.schema))
 
     @property
     def files(self) -> list[str]:
@@ -94,11 +97,30 @@ class Dataset:
         """The version of a Delta table that this reads, even if the table changes. It is None for other sources."""
         return self._catalog.listing.version
 
+    def map(self, transform: Callable[[Any], Any] | Transform, **options: Any) -> "Dataset":
+        """Return a data set whose columns are the results of `transform`, which runs whenever rows are read.
+
+        Args:
+            transform: a deterministic function from an Arrow table to a table, or a dict of arrays or lists, with
+                the same rows. Or a `Transform`.
+            options: those of `Transform`. With `reads=["text"], passthrough=True`, the function is given only that
+                column, and its results are added to the data set's columns.
+        """
+        transform = check_transform(transform, **options)
+        if transform.format != "cudf" and any(earlier.format == "cudf" for earlier in self._transforms):
+            raise OptionError(
+                "A transform on the host cannot follow one with format='cudf', since it is tried on the first rows "
+                "without a GPU. Put it first, or give it that format too."
+            )
+        mapped = copy.copy(self)
+        mapped._transforms, mapped._tried = (*self._transforms, transform), None
+        return mapped
+
     def filter(self, filters: Any) -> "Dataset":
         """Return a data set of those of these rows that also pass `filters`."""
         if not (row_filter := check_filters(filters)):
             return self
-        return self._with_subsets([replace(self._subset, later_filters=(*self._subset.later_filters, row_filter))])[0]
+        return self._with_subsets([self._subset.filter(self._table, row_filter)])[0]
 
     @overload
     def split(self, key: Name, fractions: Mapping[K, float], *, seed: int = 0) -> dict[K, "Dataset"]: ...
@@ -115,7 +137,7 @@ class Dataset:
         if isinstance(fractions, str) or not isinstance(fractions, Iterable):
             raise OptionTypeError(f"fractions must be a list or a dict, such as [0.9, 0.1]; got {fractions!r}.")
         numbers = list(fractions.values() if isinstance(fractions, Mapping) else fractions)
-        parts = self._with_subsets(self._subset.split(self._index.info.schema, key, numbers, seed))
+        parts = self._with_subsets(self._subset.split(self._table, key, numbers, seed))
         return dict(zip(fractions, parts, strict=True)) if isinstance(fractions, Mapping) else parts
 
     def vocabulary(self, column: Name, *, min_count: int = 1, max_size: int | None = None) -> list[Any]:
@@ -125,7 +147,7 @@ class Dataset:
         """
         max_size = None if max_size is None else checks.check_int("max_size", max_size, 1)
         min_count = checks.check_int("min_count", min_count)
-        return scans.vocabulary(self._index, self._catalog.runner, column, min_count=min_count, max_size=max_size)
+        return vocabulary(self._table, self._catalog.runner, column, min_count=min_count, max_size=max_size)
 
     def __len__(self) -> int:
         return self._index.size.samples
@@ -137,12 +159,30 @@ class Dataset:
 
     def __repr__(self) -> str:
         files, shards = len(self._index.files), self._index.size.shards
-        return f"<Dataset: {len(self):,} rows, {len(self.schema)} columns, {files:,} files, {shards:,} shards>"
+        if self._transforms:  # its columns are not known without calling the functions
+            columns = f"mapped by {' and '.join(function_name(transform.fn) for transform in self._transforms)}"
+        else:
+            columns = f"{len(self.schema)} columns"
+        return f"<Dataset: {len(self):,} rows, {columns}, {files:,} files, {shards:,} shards>"
+
+    @property
+    def _table(self) -> MappedTable:
+        """The rows after the transforms, which are tried on the first rows when this is first needed."""
+        if not self._transforms:
+            return try_transforms((), self._index)
+        if self._tried is None:
+            self._tried = try_transforms(self._transforms, self._index, identify=self._catalog.has_index_file)
+        return self._tried._replace(rows=self._index)  # the parts of a split share one trial, and so one schema
+
+    def _without_transforms(self) -> "Dataset":
+        stored = copy.copy(self)
+        stored._transforms, stored._tried = (), None
+        return stored
 
     def _upgrade_index(self) -> None:
         """Add what a loader needs to an index that came from release 0.1.0."""
         if not self._index.has_content_digests:
-            self._index = self._catalog.upgrade(self._subset, self._index)
+            self._index, self._tried = self._catalog.upgrade(self._subset, self._index), None
 
     def _with_subsets(self, subsets: Sequence[SubsetSpec]) -> list["Dataset"]:
         parts = [copy.copy(self) for _ in subsets]

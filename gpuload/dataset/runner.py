@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuload.storage.files import File
 from gpuload.threads import thread_imap, thread_map
+from gpuload.transform.progress import progress_bar
 
 if TYPE_CHECKING:
     from gpuload.cluster.connection import Cluster
@@ -27,6 +28,7 @@ class FileRunner:
     """Each of the `jobs` is a file, or a tuple that starts with one. Results come in the order of the jobs."""
 
     cluster: "Cluster | None"
+    slow_unit: str | None = None  # set if the jobs run a transform: what a job is, for the progress bar that they get
 
     def map_footers(self, function: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[T]:
         """Run a function that reads only a footer."""
@@ -40,7 +42,7 @@ class FileRunner:
             functools.partial(function, threads),
             jobs,
             requests=_SCAN_REQUESTS,
-            jobs_per_task=1 + min(15, len(jobs) // 256),
+            jobs_per_task=1 if self.slow_unit else 1 + min(15, len(jobs) // 256),
         )
 
     def _run(
@@ -53,8 +55,11 @@ class FileRunner:
             results = (result for batch in self.cluster.map(name, task, batches) for result in batch)
         else:
             results = thread_imap(f"gpuload-{name}", _thread_count(jobs, requests), function, jobs)
-        show_progress = progress_hook.get(None)
-        return iter(show_progress(results, len(jobs), name) if show_progress else results)
+        if self.slow_unit:
+            results = progress_bar(results, len(jobs), f"transform, for the {name}", self.slow_unit)
+        elif show_progress := progress_hook.get(None):
+            results = show_progress(results, len(jobs), name)
+        return iter(results)
 
 
 def _dask_task(function: Callable[[Any], T], requests: int, jobs: Sequence[Any]) -> list[T]:

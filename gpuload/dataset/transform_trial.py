@@ -1,65 +1,174 @@
-"""Trying a `transform` on a data set's first rows, to learn the schema and the sizes of its results."""
+"""Trying transforms on a data set's first rows, to learn the schema and the sizes of their results."""
 
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from gpuload.columns import arrow_types, roles, times
 from gpuload.columns.fields import Fields
+from gpuload.columns.paths import ColumnPath
 from gpuload.columns.table_info import TableInfo
 from gpuload.dataset.index import ShardIndex
+from gpuload.dataset.reading import ShardReader
 from gpuload.dataset.scans import first_rows, with_vector_size
 from gpuload.errors import OptionTypeError, one_line
-from gpuload.threads import WeakFunction
 from gpuload.transform import frames
-from gpuload.transform.apply import apply_transform, call_transform, transform_inputs
+from gpuload.transform.apply import apply_transform, call_transform, is_untyped, transform_inputs
+from gpuload.transform.chain import TransformChain, with_passthrough
 from gpuload.transform.convert import CONVERSION_ERRORS, to_arrow_array
 from gpuload.transform.inspection import FunctionInspector
-from gpuload.transform.reordering import REORDERING_NAMES
-from gpuload.transform.spec import BoundTransform, Transform
+from gpuload.transform.reordering import REORDERING_NAMES, memory_location
+from gpuload.transform.spec import BoundTransform, Transform, function_name
+
+T = TypeVar("T")
 
 _TRIAL_ROWS, _TRIAL_BYTES = 256, 4 << 20
+_MOST_TRIALS = 64  # for a function that drops rows, and may show no types until it keeps one
 _VERSION_ROWS = 16  # of the trial's result, which go into a folder cache's key
 
 
-def try_transform(transform: Transform, index: ShardIndex, is_cached: bool) -> tuple[BoundTransform, TableInfo]:
-    """Bind `transform` to a data set, and describe the table that it returns.
+class MappedTable(NamedTuple):
+    """A data set's rows as its transforms leave them."""
 
-    A cuDF transform is not called, since making a loader touches no GPU. Its declared schema is used instead.
+    rows: ShardIndex  # as they are stored
+    steps: tuple[BoundTransform, ...]
+    info: TableInfo
+
+    def chain(self, names: Iterable[str]) -> TransformChain:
+        return TransformChain.giving(names, self.steps)
+
+    def reader(self, names: Iterable[str] | None = None) -> ShardReader:
+        """Make a reader of some columns, or of all. It decodes and runs only what those depend on."""
+        wanted = tuple(self.info.schema.names if names is None else dict.fromkeys(names))
+        return ShardReader(self.rows.view, wanted, self.chain(wanted))
+
+
+class _TrialRows(NamedTuple):
+    where: object  # names them in errors
+    batch: pa.RecordBatch
+
+
+def try_transforms(
+    transforms: Sequence[Transform], index: ShardIndex, *, identify: bool = False, last_keeps_rows: bool = True
+) -> MappedTable:
+    """Bind `transforms` to a data set, and describe the table that they return.
+
+    Args:
+        identify: also find what a digest of the transforms needs, so that their results can be stored.
+        last_keeps_rows: if False, the last transform may drop, add and reorder rows. No loader can run that.
     """
-    stored = index.info
-    reads = _check_reads(transform.reads, stored.schema)
-    read_bytes = max(1.0, sum(nbytes for path, nbytes in stored.bytes.items() if path[0] in reads))
-    input_fields = map(times.schema_with_unit(stored.schema, transform.unit).field, reads)
-    inspector = FunctionInspector(transform.fn)
-    before_trial = inspector.snapshot() if is_cached else {}
-    bound = BoundTransform(
-        function=WeakFunction(transform.fn),
+    if not transforms:
+        return MappedTable(index, (), index.info)
+    snapshots = [FunctionInspector(transform.fn).snapshot() for transform in transforms if identify]
+    names = _stored_reads(transforms, index.info.schema)
+    trials = _trial_rows(index, names)
+    info, steps = index.info, list[BoundTransform]()
+    for number, transform in enumerate(transforms, 1):
+        step = _bind(transform, info, keeps_rows=last_keeps_rows or number < len(transforms))
+        if transform.format == "cudf":  # it is not called, since making a loader touches no GPU
+            result, made = None, _guess_sizes(pa.schema(step.declared), info, step.read_bytes)
+            made = replace(made, schema=roles.carry_over(info.schema, made.schema, {}))
+        else:
+            step, rows, result = _call_on_first_rows(step, trials)
+            made, old_names = _measure_sizes(result), _renamed_mixed_keys(info.schema, rows.batch, result)
+            made = replace(made, schema=roles.carry_over(info.schema, made.schema, old_names))
+            step = replace(step, renames=_renames(rows.batch.select(step.reads), result))
+            passed_on = rows._replace(batch=with_passthrough(step, rows.batch, result))
+            trials = itertools.chain([passed_on], map(functools.partial(_apply, step), trials))
+        version = _version_digest(transform, result) if identify else None
+        steps.append(replace(step, schema=made.schema, version=version))
+        info = _merge(info, made) if step.passthrough else made
+    for number, snapshot in enumerate(snapshots):  # only now, since one function may change a value that another uses
+        mutated_values = FunctionInspector(transforms[number].fn).changed_since(snapshot)
+        steps[number] = replace(steps[number], mutated_values=mutated_values)
+    return MappedTable(index, tuple(steps), info)
+
+
+def _stored_reads(transforms: Sequence[Transform], schema: pa.Schema) -> list[str]:
+    """List the stored columns that reach some function."""
+    names = list(_check_reads(transforms[0].reads, schema))
+    for earlier, transform in itertools.pairwise(transforms):
+        if not earlier.passthrough:
+            break
+        names += [name for name in schema.names if transform.reads is None or name in transform.reads]
+    return list(dict.fromkeys(names))
+
+
+def _trial_rows(index: ShardIndex, names: Sequence[str]) -> Iterator[_TrialRows]:
+    if not index.size.samples:
+        fields = [index.info.schema.field(name) for name in names]
+        return iter([_TrialRows("a data set with no rows", pa.RecordBatch.from_pylist([], pa.schema(fields)))])
+    rows = max(1, min(_TRIAL_ROWS, int(_TRIAL_BYTES / _row_bytes(index.info, names))))
+    return itertools.starmap(_TrialRows, itertools.islice(first_rows(index, names, rows), _MOST_TRIALS))
+
+
+def _row_bytes(info: TableInfo, names: Sequence[str]) -> float:
+    wanted = set(names)
+    return max(1.0, sum(nbytes for path, nbytes in info.bytes.items() if path[0] in wanted))
+
+
+def _bind(transform: Transform, given: TableInfo, keeps_rows: bool) -> BoundTransform:
+    """Check a transform against the table that it is given. This does not call it."""
+    reads = _check_reads(transform.reads, given.schema)
+    input_fields = map(times.schema_with_unit(given.schema, transform.unit).field, reads)
+    return BoundTransform(
+        function=transform.fn,
         format=transform.format,
         reads=reads,
-        read_bytes=read_bytes,
-        time_types={field.name: field.type for field in input_fields if field != stored.schema.field(field.name)},
+        read_bytes=_row_bytes(given, reads),
+        time_types={field.name: field.type for field in input_fields if field != given.schema.field(field.name)},
         declared=_check_schema(transform.schema),
-        may_reorder=not REORDERING_NAMES.isdisjoint(inspector.calls),
+        may_reorder=not REORDERING_NAMES.isdisjoint(FunctionInspector(transform.fn).calls),
+        passthrough=transform.passthrough,
+        keeps_rows=keeps_rows or transform.passthrough,  # its results must fit beside the other columns
+        is_versioned=transform.version is not None,
     )
-    if transform.format == "cudf":
-        result, old_names = None, {}
-        info = _guess_sizes(pa.schema(bound.declared), stored, read_bytes)
-    else:
-        shard, batch = next(first_rows(index, reads, max(1, min(_TRIAL_ROWS, int(_TRIAL_BYTES / read_bytes)))))
-        if transform.format == "pandas":
-            bound = _keep_stored_types(bound, batch, shard)
-        result = apply_transform(bound, batch, shard)
-        info, old_names = _measure_sizes(result), _renamed_mixed_keys(stored.schema, batch, result)
-    info = replace(info, schema=roles.carry_over(stored.schema, info.schema, old_names))
-    version = None if transform.version is None else _version_digest(transform, result)
-    mutated_values = FunctionInspector(transform.fn).changed_since(before_trial) if is_cached else ()
-    return replace(bound, schema=info.schema, version=version, mutated_values=mutated_values), info
+
+
+def _call_on_first_rows(
+    step: BoundTransform, trials: Iterator[_TrialRows]
+) -> tuple[BoundTransform, _TrialRows, pa.RecordBatch]:
+    for rows in trials:
+        typed = _keep_stored_types(step, rows.batch, rows.where) if step.format == "pandas" else step
+        result = apply_transform(typed, rows.batch, rows.where)
+        if step.keeps_rows or (len(result) and not any(map(is_untyped, result.schema.types))):
+            break
+    return typed, rows, result
+
+
+def _apply(step: BoundTransform, rows: _TrialRows) -> _TrialRows:
+    return rows._replace(batch=with_passthrough(step, rows.batch, apply_transform(step, rows.batch, rows.where)))
+
+
+def _merge(given: TableInfo, made: TableInfo) -> TableInfo:
+    """Describe the given table, with the columns that a function has made put in or added."""
+    fields = {field.name: field for field in (*given.schema, *made.schema)}
+    made_names = set(made.schema.names)
+
+    def merged(old: dict[ColumnPath, T], new: dict[ColumnPath, T]) -> dict[ColumnPath, T]:
+        return {path: value for path, value in old.items() if path[0] not in made_names} | new
+
+    return TableInfo(
+        schema=pa.schema(fields.values(), given.schema.metadata),
+        values=merged(given.values, made.values),
+        bytes=merged(given.bytes, made.bytes),
+        nulls=merged(given.nulls, made.nulls),
+        vectors=merged(given.vectors, made.vectors),
+    )
+
+
+def _renames(inputs: pa.RecordBatch, result: pa.RecordBatch) -> tuple[tuple[str, str], ...]:
+    """Find the results that are the very arrays which the function was given, and pair their new and old names."""
+    old_names = {memory_location(inputs[name]): name for name in inputs.schema.names}
+    pairs = ((name, old_names.get(memory_location(result[name]))) for name in result.schema.names)
+    return tuple((new, old) for new, old in pairs if old and old != new)
 
 
 def _renamed_mixed_keys(schema: pa.Schema, inputs: pa.RecordBatch, result: pa.RecordBatch) -> dict[str, str]:
@@ -75,7 +184,7 @@ def _keep_stored_types(transform: BoundTransform, batch: pa.RecordBatch, where: 
     frame, stored_types = frames.to_format(inputs, "pandas", where), {}
     names = [name for name in frame.columns[frame.dtypes == "object"] if name not in transform.declared]
     result = call_transform(transform, frame, where)
-    for name in (name for name in names if name in result.columns and result[name].dtype == object):
+    for name in (name for name in names if name in result and getattr(result[name], "dtype", None) == "object"):
         with suppress(*CONVERSION_ERRORS):
             stored_types[name] = to_arrow_array(result[name], inputs[name].type, exact=True).type
     return replace(transform, declared=stored_types | transform.declared, keeps_stored_type=frozenset(stored_types))
@@ -86,7 +195,7 @@ def _measure_sizes(result: pa.RecordBatch) -> TableInfo:
     for path, arrow_type in arrow_types.leaves(result.schema):
         array = arrow_types.column_at(result[path[0]], path)
         count = len(array.flatten()) if arrow_types.is_list(arrow_type) else len(array)
-        values[path], nbytes[path] = count / len(array), array.nbytes / len(array)
+        values[path], nbytes[path] = count / max(1, len(array)), array.nbytes / max(1, len(array))
     info = TableInfo(result.schema, values, nbytes, nulls={})
     for path in arrow_types.vector_paths(result.schema):
         info = with_vector_size(info, path, [result[path[0]]])
@@ -104,12 +213,10 @@ def _guess_sizes(schema: pa.Schema, stored: TableInfo, read_bytes: float) -> Tab
 
 def _version_digest(transform: Transform, result: pa.RecordBatch | None) -> str:
     """Two jobs may both give a lambda version 1, so the function's name and its first results count too."""
-    function, rows = transform.fn, None
-    while isinstance(function, functools.partial):
-        function = function.func
+    rows = None
     with suppress(pa.ArrowException, ValueError, OverflowError):  # Python cannot hold every value
         rows = None if result is None else result[:_VERSION_ROWS].to_pydict()
-    name = getattr(function, "__qualname__", type(function).__qualname__)
+    name = function_name(transform.fn)
     return hashlib.sha256(json.dumps([transform.version, name, rows], default=str).encode()).hexdigest()
 
 
@@ -123,10 +230,8 @@ def _check_schema(option: object) -> dict[str, pa.DataType]:
         raise OptionTypeError(f"{rule}. pyarrow said: {one_line(error)!r}") from error
 
 
-def _check_reads(option: object, schema: pa.Schema) -> tuple[str, ...]:
+def _check_reads(option: Sequence[str] | None, schema: pa.Schema) -> tuple[str, ...]:
     if option is None:
         return tuple(schema.names)
-    if not isinstance(option, list | tuple) or not option or not all(isinstance(name, str) for name in option):
-        raise OptionTypeError(f"A Transform's reads must be a list of column names; got {option!r}.")
     fields = Fields(schema)
     return tuple(dict.fromkeys(fields.find(name)[0][0] for name in option))

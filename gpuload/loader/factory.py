@@ -12,11 +12,13 @@ from gpuload.cache.keys import recipe_key
 from gpuload.cache.memory import MemoryCache
 from gpuload.decode.base import FETCH_THREADS, DecodeResources
 from gpuload.decode.choose import can_use_cudf
-from gpuload.decode.load import make_load
+from gpuload.decode.load import LoadRecipe, make_load
 from gpuload.device.base import Device
 from gpuload.device.choose import open_device, why_staged
+from gpuload.digests import json_digest
 from gpuload.loader import ranks
 from gpuload.loader.options import Options
+from gpuload.loader.progress import TransformMeter
 from gpuload.loader.sources import Sources
 from gpuload.pipeline.budget import Budget, MemoryNeeds, divide_memory
 from gpuload.pipeline.collate import CollateOptions
@@ -28,7 +30,6 @@ from gpuload.plan.schedule import Chunk, schedule
 from gpuload.plan.sizing import DatasetSize, EpochOrders
 from gpuload.plan.steps import EpochPosition, Stepping, lanes_per_rank
 from gpuload.threads import WeakFunction
-from gpuload.transform.inspection import FunctionInspector
 
 if TYPE_CHECKING:
     from gpuload.cluster.connection import Cluster
@@ -62,22 +63,25 @@ class PipelineFactory:
     @property
     def reads_across_passes(self) -> bool:
         """Whether a pipeline may read into the next pass. Between two passes, a transform may be changed."""
-        return not self.options.transform
+        return not self.sources.is_transformed
 
     def cache_for(self, config: PassConfig, existing: Cache | None) -> Cache | None:
         """Return the existing cache, or a new one if that has blocks of another device, process or transform."""
         options, sources = self.options, self.sources.all
         if not options.cache:
             return None
-        location, digest = options.cache, None
+        location = options.cache
         if location == "device":
             location = "host" if config.gpu is None or why_staged(config.gpu) else f"cuda:{config.gpu}"
-        if options.transform and (bound := self.sources.used[0].spec.transform):
-            digest = FunctionInspector(options.transform.fn).digest(without=bound.mutated_values)
+        by_source = [source.spec.transform.function_digests() for source in sources]
+        digest = json_digest(by_source) if any(by_source) else None
         if existing and (existing.location, existing.transform_digest, existing.pid) == (location, digest, os.getpid()):
             return existing
         if options.caches_in_folder:
-            recipes = [recipe_key(source.spec, source.index.kind.cache_key(), digest) for source in sources]
+            recipes = [
+                recipe_key(source.spec, source.index.kind.cache_key(), digests)
+                for source, digests in zip(sources, by_source, strict=True)
+            ]
             return FolderCache(location, recipes, [source.index.rows.files for source in sources], digest)
         return MemoryCache(location, digest)
 
@@ -89,8 +93,11 @@ class PipelineFactory:
         steps_left: float,
         recorder: StatsRecorder,
         cache: Cache | None,
+        meter: TransformMeter,
     ) -> Pipeline:
         options, sources = self.options, self.sources
+        if any(source.index.dataset._transforms or source.spec.transform for source in sources.all):
+            sources = sources.held_weakly(meter)
         orders, workers = (
             [config.orders.of(start.epoch), config.orders.later],
             options.workers or ranks.share_of_cores(),
@@ -100,13 +107,15 @@ class PipelineFactory:
         budget = divide_memory(
             needs,
             device,
-            may_use_cudf=not self.cluster and can_use_cudf(sources.used[0].spec, options.decoder, config.gpu),
+            may_use_cudf=not self.cluster
+            and max(can_use_cudf(source.spec, options.decoder, config.gpu) for source in sources.used),
             must_use_cudf=options.decoder == "cudf",
         )
 
         lanes = max(lanes_per_rank(order.lanes, config.stepping.world_size) for order in orders)
         resources = DecodeResources(device, cores=workers, open_shards=lanes + 1, cudf_calls=budget.cudf_calls)
-        loads = self._load_runner(resources, config.gpu, load_bytes=budget.load_samples * needs.layout.block_bytes)
+        load_bytes = budget.load_samples * needs.layout.block_bytes
+        loads = self._load_runner(sources.recipes, resources, config.gpu, load_bytes)
         if cache:
             cache.limit = cache.limit or options.cache_limit or _default_cache_limit(cache, device, budget)
             cache.begin_job((config.rank, config.stepping.world_size, config.orders))
@@ -121,6 +130,9 @@ class PipelineFactory:
             budget.chunk_samples,
             budget.load_samples,
         )
+        if sources.is_transformed:
+            chunks = meter.watching_chunks(chunks, sources.sample_slice)
+            loads = loads._replace(load=meter.watching_load(loads.load))
         recorder.device = device.name
         job = Job(
             chunks=chunks if self.reads_across_passes else _first_steps(chunks, steps_left),
@@ -133,7 +145,7 @@ class PipelineFactory:
             chunks_ahead=budget.chunks_ahead,
             block_budget=budget.block_bytes,
             can_carry=self._can_carry,
-            reloads_each_epoch=bool(options.transform),
+            reloads_each_epoch=sources.is_transformed,
             recorder=recorder,
         )
         if options.collate is None:
@@ -168,13 +180,15 @@ class PipelineFactory:
             least_block_bytes=sources.most_bytes(at_once) if options.memory_limit else sources.average_bytes(at_once),
         )
 
-    def _load_runner(self, resources: DecodeResources, gpu: int | None, load_bytes: float) -> LoadRunner:
+    def _load_runner(
+        self, recipes: list[LoadRecipe], resources: DecodeResources, gpu: int | None, load_bytes: float
+    ) -> LoadRunner:
         if self.cluster:
             from gpuload.cluster.feed import FeedLoad
 
-            feed = FeedLoad(self.cluster, self.sources.recipes, self.options.decoder)
+            feed = FeedLoad(self.cluster, recipes, self.options.decoder)
             return LoadRunner(feed, feed.threads, load_bytes, is_local=False, close=feed.close)
-        load = make_load(self.sources.recipes, resources, self.options.decoder, gpu)
+        load = make_load(recipes, resources, self.options.decoder, gpu)
         if not self.sources.is_remote:
             return LoadRunner(load, resources.cores, load_bytes)
         # Without cuDF, the slices of one load are read in turn, and so would wait for each other's requests.

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
-import pyarrow as pa
 import torch
 
 from gpuload import checks
@@ -55,8 +54,8 @@ class Loader:
         cache: keep decoded blocks in the memory of the "device" or the "host", or in a folder that jobs may share,
             so that later epochs skip decoding.
         cache_limit: the cache's size, beside `memory_limit`. By default, half of what is free.
-        transform: a deterministic function from an Arrow table to one with the same rows, run where rows are
-            decoded. `columns` then names the columns that it returns. Or a `Transform`.
+        transform: a function or a `Transform` that runs as in `Dataset.map`, after any that the source has. `columns`
+            then names the columns that it returns.
         collate: a function from a batch to anything, which is then delivered in its place, with its tensors on
             `device`. It runs ahead on `workers` threads. Give it `Seed()` for randomness that repeats.
     """
@@ -86,7 +85,7 @@ class Loader:
         memory_limit: int | str | None = None,
         cache: PathLike | None = None,
         cache_limit: int | str | None = None,
-        transform: Callable[[pa.Table], pa.Table] | Transform | None = None,
+        transform: Callable[[Any], Any] | Transform | None = None,
         collate: Callable[[dict[str, Any]], Any] | None = None,
         **unknown: NoReturn,
     ) -> None:

@@ -12,7 +12,7 @@ from gpuload.errors import OptionError, OptionTypeError, did_you_mean
 from gpuload.loader import torch_workers
 from gpuload.plan.order import MAX_LANES
 from gpuload.plan.sizing import Bytes, OrderOptions
-from gpuload.transform.spec import Transform, check_transform
+from gpuload.transform.spec import BoundTransform, Transform, check_transform
 
 # What users of torch's DataLoader and Petastorm are likely to pass.
 _HINTS_FOR_OTHER_OPTIONS = {
@@ -61,6 +61,7 @@ class Options:
     cache_limit: int | None
     transform: Transform | None
     collate: Callable[[Any], Any] | None
+    is_fed: bool  # whether Dask workers decode
     shards_workers: bool  # whether it was made in a DataLoader's worker, with a rank that counts that worker
 
     @property
@@ -93,6 +94,7 @@ class Options:
             cache_limit=optional("cache_limit", checks.check_byte_size),
             transform=None if arguments["transform"] is None else check_transform(arguments["transform"]),
             collate=optional("collate", _check_collate),
+            is_fed=arguments["client"] is not None,
             shards_workers=torch_workers.is_a_workers_rank(rank, world_size),
         )
         if options.drop_last and options.pad_last:
@@ -103,24 +105,23 @@ class Options:
             )
         if options.world_size and (options.rank or 0) >= options.world_size:
             raise OptionError(f"rank={options.rank} must be below world_size={options.world_size}: ranks count from 0.")
-        if options.decoder == "cudf" and options.device == "cpu" and arguments["client"] is None:
+        if options.decoder == "cudf" and options.device == "cpu" and not options.is_fed:
             raise OptionError("decoder='cudf' decodes on this rank's GPU, so it cannot go with device='cpu'. Pass one.")
-        if transform := options.transform:
-            options._check_transform(transform, arguments["client"] is not None)
         return options
 
-    def _check_transform(self, transform: Transform, is_fed: bool) -> None:
+    def check_can_run(self, transform: BoundTransform) -> None:
         if self.decoder == "cudf" and transform.format != "cudf":
             raise OptionError(
                 "transform runs on the host, so it cannot go with decoder='cudf'. Pass one, or a Transform with "
                 "format='cudf'."
             )
-        if transform.format == "cudf" and self.device == "cpu" and not is_fed:
+        if transform.format == "cudf" and self.device == "cpu" and not self.is_fed:
             raise OptionError("A Transform with format='cudf' runs on this rank's GPU, so device cannot be 'cpu'.")
-        if transform.version is None and self.caches_in_folder:
+        if not transform.is_versioned and self.caches_in_folder:
             raise OptionError(
                 "A folder cache outlives this program, and cannot see every change to what transform uses, such as a "
-                "model or a library. Pass transform=Transform(fn, version=1), and change the version along with those."
+                "model or a library. Pass transform=Transform(fn, version=1), or for a data set map(fn, version=1), "
+                "and change the version along with those."
             )
 
 

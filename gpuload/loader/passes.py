@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from gpuload.finalizers import wait_for_dropped
 from gpuload.loader import ranks, torch_workers
 from gpuload.loader.advice import device_warnings, order_warnings
 from gpuload.loader.factory import PassConfig, PipelineFactory
+from gpuload.loader.progress import TransformMeter
 from gpuload.pipeline.prefetch import Pipeline
 from gpuload.pipeline.stats import Stats, StatsRecorder
 from gpuload.plan.cursor import Cursor, Pass
@@ -176,15 +178,9 @@ class Passes:
             raise StopIteration
         try:
             if not run.pipeline or run.pipeline.pid != os.getpid():  # threads do not survive a fork
-                self._cache = self._factory.cache_for(run.config, self._cache)
-                run.pipeline = self._factory.start(
-                    run.config,
-                    run.position(),
-                    steps_left=record.length - record.delivered,
-                    recorder=self.recorder,
-                    cache=self._cache,
-                )
-            batch = run.pipeline.next_batch()
+                batch = self._first_batch(run)
+            else:
+                batch = run.pipeline.next_batch()
             while self.recorder.warnings:
                 self._warn_once(self.recorder.warnings.popleft())
             record.delivered += 1
@@ -197,6 +193,21 @@ class Passes:
             self._explain_if_out_of_memory(error)
             raise
         return batch
+
+    def _first_batch(self, run: _RunningPass) -> Any:
+        """Start a pipeline at the run's position, and wait for its first batch."""
+        factory, meter = self._factory, TransformMeter()
+        self._cache = factory.cache_for(run.config, self._cache)
+        run.pipeline = factory.start(
+            run.config,
+            run.position(),
+            steps_left=run.record.length - run.record.delivered,
+            recorder=self.recorder,
+            cache=self._cache,
+            meter=meter,
+        )
+        with meter.showing() if factory.sources.is_transformed and run.config.rank == 0 else nullcontext():
+            return run.pipeline.next_batch()
 
     def _check_none_stranded(self, stepping: Stepping) -> None:
         if stranded := self.cursor.stranded(stepping):

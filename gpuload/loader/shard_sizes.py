@@ -9,6 +9,7 @@ from gpuload.columns.table_info import TableInfo
 from gpuload.dataset.index import UNEVEN, ShardIndex
 from gpuload.decode.spec import DecodeSpec
 from gpuload.samples.kind import SampleIndex
+from gpuload.transform.chain import TransformChain
 
 
 class ShardSizes:
@@ -32,11 +33,10 @@ class ShardSizes:
 def _relative_row_sizes(rows: ShardIndex, spec: DecodeSpec, info: TableInfo) -> Any:
     """For each shard, return the size of its average row in a block, over that of the whole data set's."""
     layout, sizes = spec.layout, np.ones(len(rows.counts))
-    after_transform = (
-        _relative_read_sizes(rows, spec.transform.reads) if spec.transform and rows.relative_row_sizes else None
-    )
     for output in [*layout.outputs_of(ListOutput).values(), *layout.outputs_of(ObjectOutput).values()]:
-        ratios = rows.relative_row_sizes.get(output.inputs[0].path, 1) if after_transform is None else after_transform
+        ratios = rows.relative_row_sizes.get(path := output.inputs[0].path, 1)
+        if rows.relative_row_sizes and (transform := TransformChain.giving(path[:1], spec.transform.steps)):
+            ratios = _relative_read_sizes(rows, transform.reads)
         sizes += (ratios - 1) * output.block_bytes(info) / layout.block_bytes
     return sizes.clip(1 / layout.block_bytes)
 

@@ -11,7 +11,7 @@ from gpuload.arrays import Ints
 from gpuload.columns.layout import Layout
 from gpuload.columns.resolve import Columns
 from gpuload.dataset.dataset import Dataset
-from gpuload.dataset.transform_trial import try_transform
+from gpuload.dataset.transform_trial import try_transforms
 from gpuload.decode.load import LoadRecipe, SampleSlice
 from gpuload.decode.spec import DecodeSpec
 from gpuload.digests import json_digest
@@ -19,6 +19,7 @@ from gpuload.errors import DataError, Error, quoted_list
 from gpuload.gather.chunk import GatherFactory
 from gpuload.gather.tables import LoadedWindows
 from gpuload.loader.options import Options
+from gpuload.loader.progress import TransformMeter
 from gpuload.loader.shard_sizes import ShardSizes
 from gpuload.plan.mixing import Mixture
 from gpuload.plan.order import Order, ShardSpan
@@ -28,6 +29,8 @@ from gpuload.samples.kind import OutputRequest, SampleIndex, SampleKind, SampleS
 from gpuload.samples.mix import Mix
 from gpuload.samples.mix_checks import check_same_columns, check_same_outputs
 from gpuload.samples.rows import samples_of
+from gpuload.transform.chain import TransformChain
+from gpuload.transform.spec import BoundTransform
 
 _CHUNK_BYTES = 16 << 20
 _SMALL_DATA_BYTES = 10**7  # this costs little, however often it is decoded
@@ -67,6 +70,19 @@ class Sources:
                     resolved[number] = resolver.resolve(number, schemas[0].names)
         check_same_outputs(source.names, [one.layout for one in resolved], schemas)
         return cls(tuple(resolved), source._mixture)
+
+    def held_weakly(self, meter: TransformMeter) -> "Sources":
+        """Return a copy for the pipeline's threads. They must not keep alive an object whose method is a transform."""
+        weak = []
+        for source in self.all:
+            index = replace(source.index, dataset=source.index.dataset._without_transforms())
+            transform, counted = meter.watching(source.spec.transform), source.spec.counted.held_weakly()
+            weak.append(replace(source, index=index, spec=source.spec._replace(transform=transform, counted=counted)))
+        return replace(self, all=tuple(weak))
+
+    @property
+    def is_transformed(self) -> bool:
+        return any(source.spec.transform for source in self.used)
 
     @functools.cached_property
     def used(self) -> list[ResolvedSource]:
@@ -186,6 +202,7 @@ class _SourceResolver:
     ) -> None:
         self._sources, self._indexes = sources, list(map(samples_of, sources))
         self._fill, self._options, self._source_column = fill, options, source_column
+        self._first_trials: dict[int, BoundTransform] = {}  # by the function's id
 
     def resolve(self, number: int, columns: Columns | None) -> ResolvedSource:
         index, kind, options = self._indexes[number], self._indexes[number].kind, self._options
@@ -200,16 +217,18 @@ class _SourceResolver:
                 f"The data is too short for one sample, so an epoch has no step: {self._sources[number]!r}. "
                 f"{kind.too_short_hint}"
             )
-        transform, info = None, rows.info
-        if options.transform:
-            transform, info = try_transform(options.transform, rows, is_cached=bool(options.cache))
-            transform = replace(transform, counted_lists=kind.counted_lists())
+        maps = index.dataset._transforms
+        transforms = index.dataset.map(options.transform)._transforms if options.transform else maps
+        table = try_transforms(transforms, rows, identify=bool(options.cache))
+        info, steps = table.info, list(map(self._with_shared_mutations, table.steps))
+        if options.transform:  # it runs after the samples were counted
+            steps[-1] = replace(steps[-1], counted_lists=kind.counted_lists())
         blocks, batches = kind.layouts(
             OutputRequest(
                 columns=columns,
                 fill=self._fill,
                 info=info,
-                is_transformed=bool(transform),
+                is_transformed=bool(options.transform) or any(one.dataset._transforms for one in self._indexes),
                 source_column=self._source_column,
                 sources=self._indexes,
             )
@@ -221,8 +240,17 @@ class _SourceResolver:
             * rows.decoded_rows
             / samples,  # filters drop rows after they are decoded
         )
-        spec = DecodeSpec(blocks, rows.view, transform).with_timestamp_units(kind.counted_columns())
+        transform = TransformChain.giving((column.path[0] for one in blocks.outputs for column in one.inputs), steps)
+        for step in transform.steps:
+            options.check_can_run(step)
+        counted = TransformChain.giving(sorted(kind.counted_columns()), steps[: len(maps)])
+        spec = DecodeSpec(blocks, rows.view, transform, counted).with_timestamp_units()
         return ResolvedSource(index, spec, batches, info.schema, ShardSizes(index, spec, info, batches.block_bytes))
+
+    def _with_shared_mutations(self, step: BoundTransform) -> BoundTransform:
+        """A function that loads its model in its first call changes nothing when it is tried on the next source."""
+        first = self._first_trials.setdefault(id(step.function), step)
+        return replace(step, mutated_values=first.mutated_values)
 
 
 @contextmanager

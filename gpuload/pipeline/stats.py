@@ -12,7 +12,10 @@ from gpuload.errors import quoted_list
 ADVICE = {
     "fetch": "Load fewer columns, move the data nearer, or keep it in a folder with cache=.",
     "decode": "Use more workers, fewer columns or a lighter codec.",
-    "transform": "If it holds the GIL, threads cannot help: pass client= to run it in several processes.",
+    "transform": (
+        "Run it once with gpuload.prepare, and load the result. If it holds the GIL, threads cannot help: pass client= "
+        "to run it in several processes."
+    ),
     "pack": "Use more workers, or store columns in the types that training uses.",
     "upload": "Use narrower dtypes, or let cuDF decode.",
     "cache": "Use a faster disk, or cache='device', which copies nothing.",
@@ -87,7 +90,9 @@ class Stats:
                 name, _, why = decoder.partition(": ")
                 keys = quoted_list((key for key, used in self.decoders.items() if decoder in used), 5)
                 lines.append(f"{name} decoded {keys}{why and ': '}{why}.")
-        if self.bottleneck and self.waited - self.startup > 0.05 * self.elapsed:
+        # Start-up is usually paid once, but each pass waits for a transform's first window again.
+        avoidable = self.waited if self.bottleneck == "transform" else self.waited - self.startup
+        if self.bottleneck and avoidable > 0.05 * self.elapsed:
             lines.append(f"The slowest stage is {self.bottleneck}. {ADVICE[self.bottleneck]}")
         return "\n".join(lines)
 

@@ -37,7 +37,7 @@ class OutputRequest(NamedTuple):
     columns: Columns | None
     fill: object
     info: TableInfo  # after any transform
-    is_transformed: bool
+    is_transformed: bool  # whether any of the loader's sources is
     source_column: str | None  # the name of a Mix's output for source numbers
     sources: "Sequence[SampleIndex]"  # all those of the loader, whose blocks must hold the same types
 
@@ -85,11 +85,11 @@ class SampleKind(ABC):
         """Count the samples. The data set's index file keeps the result."""
 
     def counted_columns(self) -> set[str]:
-        """Name the columns that counting reads, and that loads must therefore decode in the same types."""
+        """Name the columns that counting reads. The counts depend on the transforms that give them."""
         return set()
 
     def counted_lists(self) -> ColumnPath | None:
-        """Name a column whose lists were counted, so that a transform must keep their lengths."""
+        """Name a column whose lists were counted, so that the loader's own transform must keep their lengths."""
         return None
 
     # Which outputs it gives
@@ -125,8 +125,13 @@ class SampleIndex:
 
     @classmethod
     def of(cls, dataset: Dataset, kind: SampleKind) -> "SampleIndex":
+        key, transform = kind.key(), dataset._table.chain(sorted(kind.counted_columns()))
+        if not (dataset._catalog.has_index_file and transform.is_versioned):
+            return cls(dataset, kind, kind.count(dataset))
+        if transform:
+            key = [*key, transform.digest()]
         count = functools.partial(kind.count, dataset)
-        return cls(dataset, kind, dataset._catalog.sample_counts(dataset._subset, kind.key(), count))
+        return cls(dataset, kind, dataset._catalog.sample_counts(dataset._subset, key, count))
 
     @property
     def rows(self) -> ShardIndex:

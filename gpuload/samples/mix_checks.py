@@ -33,7 +33,7 @@ def check_same_outputs(names: Sequence[str], layouts: Sequence[Layout], schemas:
             if ours != theirs:
                 raise DataError(
                     f"The sources of a Mix must match, but where {names[0]!r} gives {ours}, {name!r} gives {theirs}. "
-                    "Make them alike with a spec's dtype=, a list in place of a glob, or a transform."
+                    "Make them alike with a spec's dtype=, a list in place of a glob, or Dataset.map."
                 )
 
 

@@ -22,6 +22,7 @@ from gpuload.columns.specs import Index, Name, Ragged, Seed
 from gpuload.columns.table_info import TableInfo
 from gpuload.dataset.dataset import Dataset, as_dataset
 from gpuload.dataset.index import SampleCounts
+from gpuload.dataset.reading import ShardReader
 from gpuload.dataset.scans import scan_column, scan_shards
 from gpuload.decode.blocks import Block
 from gpuload.decode.chain import DecoderChain
@@ -32,7 +33,6 @@ from gpuload.errors import ColumnError, OptionError, OptionTypeError, quoted_lis
 from gpuload.gather.chunk import Gather, GatherFactory, SpanCopy
 from gpuload.gather.tables import LoadedWindows
 from gpuload.parquet.footer import Footer
-from gpuload.parquet.row_group import DatasetView
 from gpuload.parquet.slices import ShardSlice
 from gpuload.plan.schedule import Chunk
 from gpuload.samples.kind import OutputRequest, SampleIndex, SampleSource
@@ -51,7 +51,8 @@ _COUNTS_EMPTY_LISTS = re.compile(r"parquet-mr |parquet-cpp-arrow version ([6-9]|
 class Packed(SampleSource):
     """A column's token lists, joined in stored order and cut into `[B, length]` sequences. Give it to a Loader.
 
-    Making one counts the tokens, from the footers where they tell. The data set's `index` keeps the counts.
+    Making one counts the tokens, from the footers where they tell. The data set's `index` keeps the counts. Tokens
+    that come from `Dataset.map` are counted by running its function over all the rows.
 
     Args:
         dataset: a `Dataset`, or anything that `Dataset` takes.
@@ -168,8 +169,10 @@ class PackedKind(StridedKind):
 
     def count(self, dataset: Dataset) -> SampleCounts:
         rows = dataset._index
-        count_tokens = functools.partial(_count_tokens, rows.view, self.column)
-        by_file = scan_shards(rows, dataset._catalog.runner, "tokens", count_tokens)
+        count_tokens = functools.partial(_count_tokens, self.column)
+        by_file = scan_shards(
+            rows, dataset._table.reader(self.column[:1]), dataset._catalog.runner, "tokens", count_tokens
+        )
         tokens = rows.counts * self._added_tokens
         tokens[rows.counts > 0] += np.array([count for shards in by_file for count in shards], np.int64)
         offsets = offsets_from_sizes(tokens)
@@ -179,6 +182,9 @@ class PackedKind(StridedKind):
         return SampleCounts(
             samples, tokens, self.reach_of(skips, samples), dropped, {"skips": skips, "leading": samples}
         )
+
+    def counted_columns(self) -> set[str]:
+        return {self.column[0]}
 
     def counted_lists(self) -> ColumnPath:
         return self.column
@@ -264,7 +270,7 @@ def _token_column(schema: pa.Schema, name: object) -> ColumnPath:
     path, arrow_type = Fields(schema).find(name)
     if not (arrow_types.is_list(arrow_type) and pa.types.is_integer(arrow_types.unwrap(arrow_type.value_type))):
         is_text = arrow_types.is_text(arrow_type)
-        hint = " It counts stored tokens, so tokenise the text into Parquet first." if is_text else ""
+        hint = " Tokenise it once with gpuload.prepare, or on the fly with Dataset.map." if is_text else ""
         raise OptionTypeError(
             f"Packed takes lists of integers, but column {format_column(path)} is {str(arrow_type)!r}.{hint}"
         )
@@ -280,11 +286,12 @@ def _fits_int32(index: SampleIndex, fill: object) -> bool:
     return extras_fit and kind.outputs[0].dtype == "int64" and np.can_cast(str(stored), np.int32)
 
 
-def _count_tokens(view: DatasetView, path: ColumnPath, shard: ShardSlice, footer: Footer) -> int:
-    is_as_stored = len(path) == 1 and view.is_as_stored(path[0], footer) and not shard.digest
+def _count_tokens(path: ColumnPath, reader: ShardReader, shard: ShardSlice, footer: Footer) -> int:
+    is_stored = len(path) == 1 and not reader.transform
+    is_as_stored = is_stored and reader.view.is_as_stored(path[0], footer) and not shard.digest
     if is_as_stored and _COUNTS_EMPTY_LISTS.match(footer.metadata.created_by or ""):
         (chunk,) = footer.chunks[shard.group, footer.leaves_of(path)]
         if chunk[thrift.NULLS] == 0:  # then every value is a token; each load checks that
             return int(chunk[thrift.VALUES])
-    lengths = (lists.value_lengths().fill_null(0).to_numpy() for lists in scan_column(shard, footer, view, path))
+    lengths = (lists.value_lengths().fill_null(0).to_numpy() for lists in scan_column(reader, shard, footer, path))
     return sum(int(batch.sum(dtype=np.int64)) for batch in lengths)

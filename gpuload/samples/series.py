@@ -13,12 +13,11 @@ from gpuload.columns.arrow_types import column_at
 from gpuload.columns.fields import Fields
 from gpuload.columns.keys import hash_keys
 from gpuload.columns.paths import ColumnPath, format_column
+from gpuload.dataset.reading import ShardReader
 from gpuload.errors import DataError
 from gpuload.parquet.footer import Footer
-from gpuload.parquet.row_group import DatasetView, open_slice
 from gpuload.parquet.slices import ShardSlice
 from gpuload.samples.series_options import SeriesSpec
-from gpuload.storage.files import file_error_context
 
 Hashes = NDArray[np.uint64]
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -33,31 +32,29 @@ class ShardRuns(NamedTuple):
     last_row: int
 
 
-def runs_in_shard(series: SeriesSpec, view: DatasetView, shard: ShardSlice, footer: Footer) -> ShardRuns:
-    """A time that goes backwards within a series is an error."""
-    names = list(dict.fromkeys(path[0] for path in series.sort_order))
+def runs_in_shard(series: SeriesSpec, reader: ShardReader, shard: ShardSlice, footer: Footer) -> ShardRuns:
+    """`reader` gives the columns that the series are sorted by. A time that goes backwards in a series is an error."""
     breaks, keys, row = [np.array([0, shard.shard_rows])], list[Hashes](), 0
     last_key, last_time, first_time = np.empty(0, np.uint64), None, None
-    with file_error_context(shard.file, shard.group):
-        group = open_slice(shard, footer, view, names)
-        mask, first_row, last_row = group.row_mask(shard), 0, group.rows - 1
-        if mask is not None:
-            stored_rows = np.flatnonzero(mask.to_numpy(zero_copy_only=False))
-            breaks.append(np.flatnonzero(np.diff(stored_rows) > 1) + 1)
-            first_row, last_row = int(stored_rows[0]), int(stored_rows[-1])
-        for batch in filter(len, group.scan(names, mask)) if names else ():
-            hashes = _hash_rows(batch, series.by)
-            starts_run = hashes != np.concatenate([last_key if row else ~hashes[:1], hashes[:-1]])
-            keys.append(hashes[starts_run])
-            if series.time:
-                times = _times(batch, series.time, shard)
-                previous = np.concatenate([times[:1] if last_time is None else last_time, times[:-1]])
-                if (goes_back := (times < previous) & ~starts_run).any():
-                    raise unsorted_error(series, view, previous[goes_back][0], times[goes_back][0], str(shard))
-                starts_run |= is_gap(previous, times, series)
-                last_time, first_time = times[-1:], times[:1] if first_time is None else first_time
-            breaks.append(row + np.flatnonzero(starts_run))
-            last_key, row = hashes[-1:], row + len(batch)
+    mask, batches = reader.open(shard, footer)
+    first_row, last_row = 0, footer.rows[shard.group] - 1
+    if mask is not None:
+        stored_rows = np.flatnonzero(mask.to_numpy(zero_copy_only=False))
+        breaks.append(np.flatnonzero(np.diff(stored_rows) > 1) + 1)
+        first_row, last_row = int(stored_rows[0]), int(stored_rows[-1])
+    for batch in batches if reader.names else ():
+        hashes = _hash_rows(batch, series.by)
+        starts_run = hashes != np.concatenate([last_key if row else ~hashes[:1], hashes[:-1]])
+        keys.append(hashes[starts_run])
+        if series.time:
+            times = _times(batch, series.time, shard)
+            previous = np.concatenate([times[:1] if last_time is None else last_time, times[:-1]])
+            if (goes_back := (times < previous) & ~starts_run).any():
+                raise unsorted_error(series, batch.schema, previous[goes_back][0], times[goes_back][0], str(shard))
+            starts_run |= is_gap(previous, times, series)
+            last_time, first_time = times[-1:], times[:1] if first_time is None else first_time
+        breaks.append(row + np.flatnonzero(starts_run))
+        last_key, row = hashes[-1:], row + len(batch)
     all_keys = np.concatenate(keys) if keys else np.zeros(1, np.uint64)
     return ShardRuns(np.unique(np.concatenate(breaks)), all_keys, first_time, last_time, first_row, last_row)
 
@@ -73,11 +70,11 @@ def is_gap(earlier: Any, later: Any, series: SeriesSpec) -> Any:
 
 
 def unsorted_error(
-    series: SeriesSpec, view: DatasetView, before: Any, after: Any, where: str, hint: str = ""
+    series: SeriesSpec, schema: pa.Schema, before: Any, after: Any, where: str, hint: str = ""
 ) -> DataError:
     assert series.time
     times = pa.array(np.array([before, after]))
-    if pa.types.is_temporal(stored := Fields(view.schema).find(series.time)[1]):
+    if pa.types.is_temporal(stored := Fields(schema).find(series.time)[1]):
         with suppress(pa.ArrowException):
             times = times.view(stored).cast(pa.string())
     hint += "" if series.by else " If the data has several series, name their column with by=."
@@ -88,17 +85,15 @@ def unsorted_error(
 
 
 def keys_with_hash(
-    key_hash: int, series: SeriesSpec, view: DatasetView, shard: ShardSlice
+    key_hash: int, series: SeriesSpec, reader: ShardReader, shard: ShardSlice
 ) -> Iterator[tuple[Any, ...]]:
     """Yield the values of `by` for the series in a shard whose key has this hash."""
-    names, is_inside = list({path[0] for path in series.by}), False
-    with file_error_context(shard.file, shard.group):
-        group = open_slice(shard, Footer(shard.file), view, names)
-        for batch in filter(len, group.scan(names, group.row_mask(shard))):
-            matches = _hash_rows(batch, series.by) == key_hash
-            for row in np.flatnonzero(matches & ~np.append(is_inside, matches[:-1]))[:2].tolist():
-                yield tuple(column_at(batch[path[0]], path)[row].as_py() for path in series.by)
-            is_inside = matches[-1]
+    is_inside = False
+    for batch in reader.read(shard):
+        matches = _hash_rows(batch, series.by) == key_hash
+        for row in np.flatnonzero(matches & ~np.append(is_inside, matches[:-1]))[:2].tolist():
+            yield tuple(column_at(batch[path[0]], path)[row].as_py() for path in series.by)
+        is_inside = matches[-1]
 
 
 def _plain_column(batch: pa.RecordBatch, path: ColumnPath) -> pa.Array:

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from gpuload.arrays import Ints, offsets_from_sizes
 from gpuload.columns.paths import format_column
 from gpuload.dataset.dataset import Dataset
 from gpuload.dataset.index import SampleCounts
+from gpuload.dataset.reading import ShardReader
 from gpuload.dataset.scans import scan_shards
 from gpuload.errors import DataError
 from gpuload.parquet.footer import Footer
-from gpuload.parquet.row_group import DatasetView
 from gpuload.parquet.slices import ShardSlice
 from gpuload.samples.series import Hashes, is_gap, keys_with_hash, runs_in_shard, unsorted_error
 from gpuload.samples.series_options import SeriesSpec
@@ -42,16 +43,18 @@ class _Outline(NamedTuple):
 def count_samples_in_series(dataset: Dataset, kind: StridedKind, series: SeriesSpec) -> SampleCounts:
     index, listing = dataset._index, dataset._catalog.listing
     shards, selection = list(index.shards()), index.selection
+    reader = dataset._table.reader(sorted(kind.counted_columns()))
     drops_rows = selection.reads or selection.expression is not None or any(file.deleted for file in listing.files)
     if series.sort_order or drops_rows:
-        outline = functools.partial(_outline, kind, series, index.view)
-        outlines = list(itertools.chain.from_iterable(scan_shards(index, dataset._catalog.runner, "series", outline)))
+        outline = functools.partial(_outline, kind, series)
+        by_file = scan_shards(index, reader, dataset._catalog.runner, "series", outline)
+        outlines = list(itertools.chain.from_iterable(by_file))
     else:
         outlines = [_Outline(shard.shard_rows) for shard in shards]
     continues = np.zeros(len(shards), bool)
-    continues[1:] = list(_continues_run(shards, outlines, series, index.view, listing))
+    continues[1:] = list(_continues_run(shards, outlines, series, dataset._table.info.schema, listing))
     if series.by and shards:
-        _check_series_are_together(shards, outlines, series, index.view)
+        _check_series_are_together(shards, outlines, series, reader)
 
     table = np.array([outline[:5] for outline in outlines], np.int64).reshape(-1, 5)
     head, tail, inner_samples, inner_rows, inner_reach = table.T
@@ -86,8 +89,8 @@ def count_samples_in_series(dataset: Dataset, kind: StridedKind, series: SeriesS
     )
 
 
-def _outline(kind: StridedKind, series: SeriesSpec, view: DatasetView, shard: ShardSlice, footer: Footer) -> _Outline:
-    runs, rows_before = runs_in_shard(series, view, shard, footer), sum(footer.rows[: shard.group])
+def _outline(kind: StridedKind, series: SeriesSpec, reader: ShardReader, shard: ShardSlice, footer: Footer) -> _Outline:
+    runs, rows_before = runs_in_shard(series, reader, shard, footer), sum(footer.rows[: shard.group])
     sizes = np.diff(runs.offsets)
     inner = kind.samples_in(sizes[1:-1])
     return _Outline(
@@ -104,7 +107,7 @@ def _outline(kind: StridedKind, series: SeriesSpec, view: DatasetView, shard: Sh
 
 
 def _continues_run(
-    shards: list[ShardSlice], outlines: list[_Outline], series: SeriesSpec, view: DatasetView, listing: Listing
+    shards: list[ShardSlice], outlines: list[_Outline], series: SeriesSpec, schema: pa.Schema, listing: Listing
 ) -> Iterator[bool]:
     """Say for each shard but the first whether its first run goes on from the shard before."""
     file_numbers = {file.path: number for number, file in enumerate(listing.files)}
@@ -114,7 +117,7 @@ def _continues_run(
         if continues and series.time:
             if after.first_time[0] < before.last_time[0]:
                 where, hint = f"{shard}, which follows {previous}", _DELTA_HINT if has_random_order else ""
-                raise unsorted_error(series, view, before.last_time[0], after.first_time[0], where, hint)
+                raise unsorted_error(series, schema, before.last_time[0], after.first_time[0], where, hint)
             continues = not is_gap(before.last_time, after.first_time, series)[0]
         elif continues and has_random_order:
             raise DataError(
@@ -129,7 +132,7 @@ def _continues_run(
 
 
 def _check_series_are_together(
-    shards: list[ShardSlice], outlines: list[_Outline], series: SeriesSpec, view: DatasetView
+    shards: list[ShardSlice], outlines: list[_Outline], series: SeriesSpec, reader: ShardReader
 ) -> None:
     """A series that comes back would lose its windows in silence, as when rows are sorted by time alone."""
     goes_on = [False, *(before.keys[-1] == after.keys[0] for before, after in itertools.pairwise(outlines))]
@@ -141,7 +144,7 @@ def _check_series_are_together(
         for shard, outline, begun_here, skip in zip(shards, outlines, begun, goes_on, strict=True):
             if repeated in begun_here:
                 is_continued = bool(skip and outline.keys[0] == repeated)
-                for key in itertools.islice(keys_with_hash(repeated, series, view, shard), is_continued, None):
+                for key in itertools.islice(keys_with_hash(repeated, series, reader, shard), is_continued, None):
                     if key in seen:
                         raise _scattered_error(series, key, seen[key], shard)
                     seen[key] = shard

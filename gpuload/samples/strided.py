@@ -92,8 +92,15 @@ def placement_of(samples: SampleSlice) -> ShardSamples:
     return samples.placement
 
 
-def miscount_error(shard: ShardSlice) -> DataError:
+def miscount_error(shard: ShardSlice, is_mapped: bool) -> DataError:
+    """`is_mapped` says that what was counted came from `Dataset.map`."""
     shard.file.check_unchanged()
+    if is_mapped:
+        return DataError(
+            f"The data set's transform gives other results for {shard} than when they were counted. It must be "
+            "deterministic, and treat each row by itself, so it cannot pad to the longest row of a call. If it has "
+            "changed, make the samples again, and give it a new version."
+        )
     return DataError(
         f"The rows of {shard} are not those that were counted. Make a new Dataset, and delete its index file if "
         "it has one. If that does not help, the file's statistics are wrong: write it again."

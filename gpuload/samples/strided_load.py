@@ -130,5 +130,7 @@ class StridedLoad:
         return sum(map(self._kind.units_in, blocks))
 
     def _miscount_error(self, shard: ShardSlice) -> DataError:
-        error, lists = miscount_error(shard), self._kind.counted_lists()
-        return token_count_error(lists, shard) if lists and self._decoders.spec.transform else error
+        spec = self._decoders.spec
+        error = miscount_error(shard, is_mapped=bool(spec.counted))
+        lists = spec.transform and spec.transform.steps[-1].counted_lists
+        return token_count_error(lists, shard) if lists else error

@@ -18,6 +18,7 @@ from gpuload.columns.paths import format_column
 from gpuload.columns.specs import Name
 from gpuload.dataset.dataset import Dataset, as_dataset
 from gpuload.dataset.index import SampleCounts
+from gpuload.dataset.reading import ShardReader
 from gpuload.decode.blocks import Block, BlockPart
 from gpuload.decode.chain import DecoderChain
 from gpuload.decode.context import LoadContext
@@ -69,7 +70,7 @@ class Windows(SampleSource):
         if max_gap is not None and time is None:
             raise OptionError("max_gap is measured in a column of times. Name that with time=.")
         dataset = as_dataset(dataset, "Windows")
-        fields = Fields(dataset._index.info.schema)  # with times in their stored units, in which gaps are found
+        fields = Fields(dataset._table.info.schema)  # with times in their stored units, in which gaps are found
         series = SeriesSpec.check(fields, by, time, max_gap)
         self._kind = WindowsKind(length, stride, series, tuple(names_as_list("static", static, fields)))
         self._samples = SampleIndex.of(dataset, self._kind)
@@ -136,16 +137,16 @@ class WindowsKind(StridedKind):
         shard, placement = samples.rows[0], placement_of(samples)
         if placement.leading == samples.shard_samples:
             return super().find_runs(samples, decoders, context)
-        with context.stage("decode"):
-            offsets = runs_in_shard(
-                self.series, decoders.spec.view, shard, decoders.resources.footers.of(shard.file)
-            ).offsets
+        spec = decoders.spec
+        reader = ShardReader(spec.view, tuple(sorted(self.counted_columns())), spec.counted)
+        with context.stage("transform" if spec.counted else "decode"):
+            offsets = runs_in_shard(self.series, reader, shard, decoders.resources.footers.of(shard.file)).offsets
         # The first run may have begun in another shard, and the last may go on in one. The index knows how far.
         counts, first_rows = self.samples_in(np.diff(offsets)), offsets[:-1].copy()
         counts[0], first_rows[0] = placement.leading, placement.skip
         counts[-1] = samples.shard_samples - counts[:-1].sum()
         if len(counts) < 2 or counts[-1] < 0 or (counts[-1] - 1) * self.stride >= offsets[-1] - offsets[-2]:
-            raise miscount_error(shard)
+            raise miscount_error(shard, is_mapped=bool(spec.counted))
         return np.asarray(np.stack([offsets_from_sizes(counts)[:-1], first_rows], axis=1)[counts > 0])
 
     def prepare_gather(self, loaded: LoadedWindows, kinds: Sequence[Self]) -> GatherFactory:

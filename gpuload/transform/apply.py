@@ -1,6 +1,7 @@
 """Calling the user's `transform`, and checking that it returns the same rows, in the same types each time."""
 
 import functools
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,8 @@ def apply_transform(transform: BoundTransform, batch: pa.RecordBatch, where: obj
     """Transform decoded rows, with every check. `where` names the rows in errors."""
     inputs = transform_inputs(transform, batch, where)
     result = _call_on_batch(transform, where, inputs)
+    if not transform.keeps_rows:
+        return result
     # The check calls the function on a few rows, which may show other types than many do. For example, pandas turns
     # integers into floats only where it meets a null.
     result_types = dict(zip(result.schema.names, result.schema.types, strict=True))
@@ -30,7 +33,8 @@ def apply_transform(transform: BoundTransform, batch: pa.RecordBatch, where: obj
     )
     check_order(inputs, result, call_again, may_reorder=transform.may_reorder, where=where)
     path = transform.counted_lists
-    if path and path[0] in transform.reads and not np.array_equal(_lengths(batch, path), _lengths(result, path)):
+    rewrites_lists = path and path[0] in transform.reads and path[0] in result.schema.names
+    if path and rewrites_lists and not np.array_equal(_lengths(batch, path), _lengths(result, path)):
         raise token_count_error(path, where)
     return result
 
@@ -51,18 +55,30 @@ def transform_inputs(transform: BoundTransform, batch: pa.RecordBatch, where: ob
 
 
 def call_transform(transform: BoundTransform, table: Any, where: object) -> Any:
-    """Call the function on an Arrow table or a data frame. Check the result's class, length and column names."""
+    """Call the function on an Arrow table or a data frame. Check the result's class, length and column names.
+
+    The result is of the same class, or else it is a dict of columns.
+    """
     rows, table_class = len(table), type(table)
     result = call_user_function("transform", transform.function, table, lambda: where)
     if isinstance(result, pa.RecordBatch) and table_class is pa.Table:
         result = pa.Table.from_batches([result])
-    if not isinstance(result, table_class):
+    elif isinstance(result, Mapping) and not isinstance(result, table_class):  # a tokeniser's result is no dict
+        result = table_class(dict(result)) if transform.format == "cudf" else dict(result)
+    elif not isinstance(result, table_class):
         expected = "pyarrow.Table" if table_class is pa.Table else f"{transform.format}.DataFrame"
-        raise OptionTypeError(f"transform must return a {expected}; it gave {type(result).__name__} for {where}.")
-    if len(result) != rows:
+        raise OptionTypeError(
+            f"transform must return a {expected} or a dict of columns; it gave {type(result).__name__} for {where}."
+        )
+    result_rows = _rows_in_dict(result, where) if isinstance(result, dict) else len(result)
+    if result_rows != rows and transform.keeps_rows:
+        if transform.passthrough:
+            reason = "With passthrough=True it must keep every row, since its results go beside the other columns."
+        else:
+            reason = "It must keep every row, since len() and resuming depend on the count."
         raise DataError(
-            f"transform gave {len(result)} rows for {rows} of {where}. It must keep every row, since len() and "
-            "resuming depend on the count. To drop rows, give Dataset filters=."
+            f"transform gave {result_rows} rows for {rows} of {where}. {reason} To drop rows, use Dataset.filter. A "
+            "function that drops or adds rows can run once, as in gpuload.prepare(source, path, transform=fn)."
         )
     names = frames.column_names(result)
     if not_strings := [name for name in names if not isinstance(name, str)]:
@@ -74,7 +90,7 @@ def call_transform(transform: BoundTransform, table: Any, where: object) -> Any:
         raise DataError(f"transform must {rule}, but for {where} it differs in {quoted_list(differing)}.")
     if missing := [name for name in transform.declared if name not in names]:
         raise DataError(f"The Transform's schema has {quoted_list(missing)}, which it did not give for {where}.")
-    if table_class is not pa.Table and frames.is_reordered(result):
+    if transform.keeps_rows and frames.is_reordered(result):
         raise DataError(
             f"transform gave the rows of {where} in another order. It must keep their order, since a sample is "
             "known by its place: restore it with .sort_index(level=-1). If only the index is odd, reset it."
@@ -82,10 +98,27 @@ def call_transform(transform: BoundTransform, table: Any, where: object) -> Any:
     return result
 
 
+def _rows_in_dict(columns: dict[Any, Any], where: object) -> int:
+    if not columns:
+        raise DataError(f"transform gave a dict with no columns for {where}.")
+    for name, values in columns.items():
+        is_one_value = isinstance(values, str | bytes | Mapping | set | pa.Scalar) or getattr(values, "ndim", 1) == 0
+        if is_one_value or not hasattr(values, "__len__"):
+            raise OptionTypeError(
+                f"transform must give an array or a list for each column, with one item a row; it gave "
+                f"{type(values).__name__} in column {name!r} for {where}."
+            )
+    (first, rows), *others = ((name, len(values)) for name, values in columns.items())
+    for name, length in others:
+        if length != rows:
+            raise DataError(f"transform gave {rows} rows in column {first!r}, but {length} in {name!r}, for {where}.")
+    return rows
+
+
 def token_count_error(path: ColumnPath, where: object) -> DataError:
     return DataError(
-        f"transform changes the number of tokens in column {format_column(path)} of {where}. Packed counts the stored "
-        "tokens, so each list must keep its length. Write the changed lists to Parquet first."
+        f"transform changes the number of tokens in column {format_column(path)} of {where}. Packed has counted the "
+        "tokens already, so each list must keep its length. To have it count the results, give it dataset.map(fn)."
     )
 
 
@@ -118,15 +151,15 @@ def _result_column(transform: BoundTransform, values: Any, name: str, where: obj
         ) from error
     if transform.schema is None or column.type == (expected := transform.schema.field(name).type):
         return column
-    # Only a type that was inferred from nulls or empty lists may differ. Any other cast could change values.
-    if _is_untyped(column.type):
+    # Only a type that was inferred from nulls, empty lists or no rows may differ. Any other cast could change values.
+    if is_untyped(column.type) or not len(column):
         with suppress(pa.ArrowException):
-            return column.cast(expected)
+            return column.cast(expected) if len(column) else pa.nulls(0, expected)
     raise DataError(
         f"transform gave column {name!r} as {str(expected)!r} for the first rows, but as {str(column.type)!r} for "
         f"{where}. Name its type: Transform(fn, schema={{{name!r}: ...}})."
     )
 
 
-def _is_untyped(arrow_type: pa.DataType) -> bool:
-    return bool(pa.types.is_null(arrow_type) or (pa.types.is_list(arrow_type) and _is_untyped(arrow_type.value_type)))
+def is_untyped(arrow_type: pa.DataType) -> bool:
+    return bool(pa.types.is_null(arrow_type) or (pa.types.is_list(arrow_type) and is_untyped(arrow_type.value_type)))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from gpuload.columns import arrow_types
 
@@ -13,21 +14,45 @@ CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 def to_arrow_array(values: Any, declared: pa.DataType | None, exact: bool = False) -> pa.Array:
-    """Convert a table's column or a pandas Series. Raise one of CONVERSION_ERRORS if a value would change.
+    """Convert an Arrow array, a pandas Series, a NumPy array, a tensor or a list.
 
-    Floats may lose precision, unless `exact` is set.
+    Raise one of CONVERSION_ERRORS if a value would change. Floats may lose precision, unless `exact` is set.
     """
+    is_series = hasattr(values, "iloc")  # in which a NaN stands for a null
     try:
-        column = _combine_chunks(values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True))
+        column = _infer_array(values, is_series)
         return _normalise_dictionary(column) if declared is None else _checked_cast(column, declared, exact)
     except CONVERSION_ERRORS:
-        if declared is None or isinstance(values, pa.ChunkedArray) or values.dtype != object:
+        if declared is None or not (isinstance(values, list | tuple) or getattr(values, "dtype", None) == "object"):
             raise
         # pyarrow cannot infer maps or the largest integers. When it is given a type, it truncates and drops silently.
-        column = _combine_chunks(pa.array(values, declared, from_pandas=True))
+        column = _combine_chunks(pa.array(values, declared, from_pandas=is_series))
         if not _is_unchanged(list(values), column.to_pylist(), exact):
             raise
         return column
+
+
+def _infer_array(values: Any, is_series: bool) -> pa.Array:
+    """The further dimensions of an array become part of the type, so that rows arrive as a dense tensor."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return _combine_chunks(values)
+    if isinstance(values, torch.Tensor):
+        values = _to_numpy(values)
+    elif isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        values = [_to_numpy(row)[()] if isinstance(row, torch.Tensor) else row for row in values]
+    if not isinstance(values, np.ndarray):
+        return _combine_chunks(pa.array(values, from_pandas=is_series))
+    flat = pa.array(values.flatten())  # a copy, since the function may fill the same array in its next call
+    if values.ndim == 1:
+        return _combine_chunks(flat)
+    lists = pa.FixedSizeListArray.from_arrays(flat, math.prod(values.shape[1:]))
+    if values.ndim == 2:
+        return lists
+    return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type, values.shape[1:]), lists)
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _combine_chunks(values: pa.Array | pa.ChunkedArray) -> pa.Array:

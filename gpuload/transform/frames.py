@@ -39,11 +39,17 @@ def _to_series(pandas: Any, column: pa.ChunkedArray) -> Any:
 
 
 def column_names(table: Any) -> list[str]:
+    if isinstance(table, dict):
+        return list(table)
     return list(table.column_names if isinstance(table, pa.Table) else table.columns)
 
 
 def is_reordered(frame: Any) -> bool:
     """Say whether a frame's index still has the rows' numbers, but out of order. A reset index shows nothing."""
+    if isinstance(frame, dict):
+        return any(map(is_reordered, frame.values()))
+    if not hasattr(getattr(frame, "index", None), "nlevels"):  # it is neither a frame nor a Series
+        return False
     index = frame.index if frame.index.nlevels == 1 else frame.index.get_level_values(-1)  # as from groupby().apply
     if index.name is not None or index.dtype != np.int64 or (index.is_monotonic_increasing and index.is_unique):
         return False

@@ -71,7 +71,7 @@ def _displaced_row(inputs: pa.RecordBatch, result: pa.RecordBatch) -> Ints | Non
     """Find a row that has changed, in a column that as a whole still has the same values."""
     for name in (name for name in result.schema.names if inputs.schema.get_field_index(name) >= 0):
         before, after = inputs[name], result[name]
-        if before.type == after.type and _memory_location(before) == _memory_location(after):
+        if before.type == after.type and memory_location(before) == memory_location(after):
             continue
         old, new = _row_hashes(before), _row_hashes(after)
         if old is not None and new is not None and old.sum() == new.sum() and (old != new).any():
@@ -79,8 +79,8 @@ def _displaced_row(inputs: pa.RecordBatch, result: pa.RecordBatch) -> Ints | Non
     return None
 
 
-def _memory_location(array: pa.Array) -> tuple[int, list[object]]:
-    return array.offset, [buffer and buffer.address for buffer in array.buffers()]
+def memory_location(array: pa.Array) -> tuple[object, ...]:
+    return array.offset, *(None if buffer is None else buffer.address for buffer in array.buffers())
 
 
 def _row_hashes(column: pa.Array) -> np.ndarray | None:

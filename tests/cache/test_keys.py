@@ -44,7 +44,7 @@ def data(tmp_path_factory):
 @pytest.mark.parametrize(
     "path",
     [
-        ("transform",),
+        ("transform", "steps", 0),
         *(("layout", "outputs", number) for number in range(6)),
         ("layout", "outputs", 0, "groups", 0),
         ("layout", "outputs", 0, "groups", 0, "cast"),
@@ -61,7 +61,7 @@ def test_a_new_field_of_an_output_or_a_transform_counts_unless_it_has_its_defaul
     loader = gl.Loader(data, 1, columns=dict(zip("abcdef", specs, strict=True)), transform=lambda table: table)
     spec = loader._factory.sources.all[0].spec
     before, unused, one, two = (
-        recipe_key(one, [], "code") for one in (spec, *(grown_at(spec, path, value) for value in (None, 1, 2)))
+        recipe_key(one, [], ["code"]) for one in (spec, *(grown_at(spec, path, value) for value in (None, 1, 2)))
     )
     assert before == unused
     assert len({before, one, two}) == 3

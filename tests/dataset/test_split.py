@@ -8,7 +8,7 @@ import pytest
 import xxhash
 
 import gpuload as gl
-from gpuload.dataset import scans
+from gpuload.dataset import vocabulary
 from tests.support import flat, ids, refused, write, write_at
 
 
@@ -66,7 +66,7 @@ def test_bad_splits_and_vocabularies_are_refused(tmp_path):
 
 
 def test_a_vocabulary_counts_the_selected_rows_in_all_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(scans, "_MERGED_ROWS", 10)
+    monkeypatch.setattr(vocabulary, "_MERGED_ROWS", 10)
     lists = [[f"w{n}" for n in own] + [None] for own in np.random.default_rng(0).geometric(0.05, (600, 3))]
     for start in range(0, 600, 150):
         write_at(

@@ -175,7 +175,7 @@ def test_a_state_says_how_its_samples_were_made(path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"column": "text"}, "tokenise the text into Parquet first"),
+        ({"column": "text"}, "Tokenise it once with gpuload.prepare"),
         ({"column": "id"}, "takes lists of integers"),
         ({"column": "token"}, "Did you mean 'tokens'"),
         ({"length": 0}, "length must be"),

@@ -58,7 +58,10 @@ def test_a_column_of_nothing_but_nulls_needs_no_type(path):
     ("change", "message"),
     [
         (lambda table: table[1:], "gave 49 rows for 50 of row group 6 of .*data.parquet.* keep every row"),
-        (lambda table: table.to_pydict(), "must return a pyarrow.Table; it gave dict for row group 6"),
+        (
+            lambda table: table.to_pylist(),
+            "must return a pyarrow.Table or a dict of columns; it gave list for row group 6",
+        ),
         (lambda table: table.drop_columns("x"), "for row group 6 .* it differs in 'x'"),
         (lambda table: table.append_column("x", table["x"]), "several columns of one name"),
         (lambda table: table.set_column(1, "x", pc.multiply(table["x"], 1.0)), "'x' as 'int64' .* but as 'double'"),

@@ -15,7 +15,7 @@ from gpuload.decode.write import write_blocks
 from gpuload.device.cpu import CpuDevice
 from gpuload.parquet.slices import ShardSlice
 from gpuload.storage.files import file_error_context
-from gpuload.transform.apply import apply_transform
+from gpuload.transform.chain import TransformChain
 
 # Decoded rows should still be in the CPU's cache when they are written, yet be worth the Python spent on each column.
 BLOCK_BYTES = 4 << 20
@@ -47,29 +47,38 @@ class ArrowDecoder(Decoder):
         """Decode these outputs of one slice. With `is_head`, it is a shard's first few rows, and makes one block."""
         if not (groups := self._groups_for(outputs)):
             return [Block.empty(shard_slice)]
-        transform = self._spec.transform
+        transform = TransformChain.giving(
+            (name for group in groups for name in group.names), self._spec.transform.steps
+        )
         names = [transform.reads] if transform else [group.names for group in groups]
         block_bytes = max(BLOCK_BYTES, _COLUMN_BYTES * sum(map(len, names)))
         row_bytes = self._spec.layout.block_bytes * max(1, shard_slice.relative_row_size)
         row_bytes = max(row_bytes, transform.read_bytes) if transform else row_bytes
+        as_objects = [column.path[0] for group in groups for column in group.objects.values()]
         # Any number of threads may fetch, but only as many as there are cores decode.
         with context.fetching(shard_slice.file), file_error_context(shard_slice.file, shard_slice.group):
             batches = self._reader.read(
                 shard_slice,
                 names,
                 context,
-                text=set() if transform else {column.path[0] for group in groups for column in group.objects.values()},
+                text=transform.passed_through(as_objects),
                 block_rows=shard_slice.stop if is_head else max(1, int(block_bytes / row_bytes)),
                 is_head=is_head,
             )
         with context.holding(self._resources.core_turns):
-            blocks = self._write(self._transformed(batches, shard_slice, groups, context), shard_slice, groups, context)
+            transformed = self._transformed(batches, transform, shard_slice, len(groups), context)
+            blocks = self._write(transformed, shard_slice, groups, context)
         with context.fetching(shard_slice.file):
             shard_slice.file.check_unchanged()
         return blocks
 
     def _transformed(
-        self, batches: Iterator[GroupBatch], shard_slice: ShardSlice, groups: list[ColumnGroup], context: LoadContext
+        self,
+        batches: Iterator[GroupBatch],
+        transform: TransformChain,
+        shard_slice: ShardSlice,
+        groups: int,
+        context: LoadContext,
     ) -> Iterator[GroupBatch]:
         """Decode the batches, and apply any transform. Its result has the columns of every group."""
         while True:
@@ -77,10 +86,10 @@ class ArrowDecoder(Decoder):
                 decoded = next(batches, None)
             if decoded is None:
                 return
-            if self._spec.transform:
+            if transform:
                 with context.stage("transform"):
-                    result = apply_transform(self._spec.transform, decoded.batch, shard_slice)
-                yield from (GroupBatch(decoded.start, number, result) for number in range(len(groups)))
+                    result = transform.apply(decoded.batch, shard_slice)
+                yield from (GroupBatch(decoded.start, number, result) for number in range(groups))
             else:
                 yield decoded
 

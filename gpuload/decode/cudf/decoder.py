@@ -99,7 +99,7 @@ class CudfDecoder(Decoder):
             with context.stage("decode"):
                 table = tables.enter_context(self._reader.read(call))
             if transform:
-                table = tables.enter_context(self._reader.transformed(transform, table, where, context))
+                table = tables.enter_context(self._reader.transformed(transform.steps[0], table, where, context))
             with context.stage("decode"):
                 columns = self._reader.decoded_columns(table, dict(plan.types), where)
             with context.stage("pack"):

@@ -17,7 +17,7 @@ from gpuload.decode.spec import DecodeSpec
 from gpuload.parquet.file_schema import Leaf
 from gpuload.parquet.footer import Footer
 from gpuload.parquet.slices import ShardSlice
-from gpuload.transform.spec import BoundTransform
+from gpuload.transform.chain import TransformChain
 from gpuload_kernels import thrift
 
 _Codec = plc.io.types.CompressionType
@@ -92,11 +92,11 @@ class _FileColumns:
         self._spec, self._footer, self._empty_dictionaries = spec, footer, empty_dictionaries
         self.leaves = {path: (leaf, stored) for leaf, (path, stored) in enumerate(arrow_types.leaves(footer.schema))}
         self.codecs: set[int] = set()  # of the columns that have been judged
-        self._why_no_frame = spec.transform and self._why_not_transformable(spec.transform)
+        self._why_no_frame = self._why_not_transformable(spec.transform) if spec.transform else None
 
     def cudf_type(self, column: InputColumn) -> CudfType | Fallback:
         if transform := self._spec.transform:
-            verdict = self._why_no_frame or _type_in_frame(transform.declared[column.path[0]], column)
+            verdict = self._why_no_frame or _type_in_frame(transform.steps[0].declared[column.path[0]], column)
         elif why := self._why_unreadable(column.path):
             return why
         else:
@@ -125,13 +125,19 @@ class _FileColumns:
             return _unsupported("has an empty dictionary page in a row group, which cuDF reads only from 26.8 on")
         return None
 
-    def _why_not_transformable(self, transform: BoundTransform) -> Fallback | None:
+    def _why_not_transformable(self, transform: TransformChain) -> Fallback | None:
+        if self._spec.transforms_on_host:  # in a Mix, another source may have brought cuDF in
+            return Fallback(Cause.HOST_WORK, "comes from a data set whose transform runs on the host")
+        if len(transform.steps) > 1 or transform.steps[0].passthrough:
+            return Fallback(
+                Cause.HOST_WORK, "comes from several transforms, or one with passthrough, which the host joins"
+            )
         if not transform.reads:
             return Fallback(Cause.NOT_STORED, "comes from a transform that reads no column")
         for name in transform.reads:
             if why := _why_not_in_frame(self._spec.view.types[name]) or self._why_unreadable((name,)):
                 return why.led_by(f"comes from a transform of {name!r}, which")
-        if transform.may_reorder:
+        if transform.steps[0].may_reorder:
             reason = "comes from a transform that joins or sorts, and the host checks the order of its rows"
             return Fallback(Cause.HOST_WORK, reason)
         return None
