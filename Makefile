@@ -5,7 +5,7 @@ PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 # Tests start many processes, and without bytecode each would compile torch's source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-types test-quick test-heavy test-slow test-libraries test-cudf test-petastorm bench compare compare-petastorm
+.PHONY: demo test test-types test-quick test-heavy test-slow test-libraries test-cudf test-petastorm bench compare compare-petastorm compare-prepare
 
 demo: .venv/ready
 	.venv/bin/python examples/train_clicks.py
@@ -49,6 +49,10 @@ compare: .venv-peers/ready .venv-original/ready .venv-merlin/ready
 
 compare-petastorm: .venv-petastorm/ready .venv-original/ready
 	.venv-petastorm/bin/python -m benchmarks.petastorm .venv-original/bin/python
+
+compare-prepare: .venv-peers/ready
+	.venv-peers/bin/python -m benchmarks --workloads clicks tokens \
+		--suites prepare prepare-growth prepare-accuracy prepare-peers prepare-text
 
 bench: .venv/ready
 	.venv/bin/python -m pip install -q -e ".[s3]" polars

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, filters, handover, memory, plans, samples, startup, throughput, workloads
+from benchmarks import accuracy, filters, handover, memory, plans, preparing, samples, startup, throughput, workloads
 from benchmarks.gpu import epochs, stages
 
 CPU_SUITES = {
@@ -30,8 +30,16 @@ CPU_SUITES = {
     "plans": plans.measure,
     "dask": lambda *args: importlib.import_module("benchmarks.feeding").measure(*args),  # the GPU's need no Dask
 }
+# These take long, and the last two need the packages of the group `peers`, so they run only when they are named.
+PREPARE_SUITES = {
+    "prepare": preparing.measure_shuffle,
+    "prepare-growth": preparing.measure_growth,
+    "prepare-accuracy": preparing.measure_accuracy,
+    "prepare-peers": preparing.measure_peers,
+    "prepare-text": preparing.measure_tokenising,
+}
 GPU_SUITES = {"gpu-stages": stages.measure, "gpu-epochs": epochs.measure}
-SUITES = CPU_SUITES | GPU_SUITES
+SUITES = CPU_SUITES | PREPARE_SUITES | GPU_SUITES
 
 
 def main() -> int:

@@ -52,8 +52,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_has_every_public_name_with_its_true_signature():
     page = (ROOT / "docs/reference.md").read_text()
-    given = dict(re.findall(r"`((?:[A-Z]|cluster\.)[\w.]*)(\([^`]*\))?`", page))
-    given |= re.findall(r"`((?:[A-Z]|cluster\.)[\w.]*)(\([^`]*\))`", page)
+    given = dict(re.findall(r"`((?:[A-Z]|cluster\.|prepare)[\w.]*)(\([^`]*\))?`", page))
+    given |= re.findall(r"`((?:[A-Z]|cluster\.|prepare)[\w.]*)(\([^`]*\))`", page)
     kinds = "Loader", "Dataset", "Packed", "Windows", "Mix"
     members = [f"{kind}.{name}" for kind in kinds for name in dir(getattr(gl, kind)) if name[0] != "_"]
     assert {*gl.__all__, *members, "cluster.launch"} - set(given) == set()

@@ -51,7 +51,10 @@ def test_no_modules_import_each_other_in_a_circle():
     [
         ("dask", ("gpuload.cluster.",)),
         # The last three only annotate.
-        ("distributed", ("gpuload.cluster.", "gpuload.dataset.dataset", "gpuload.loader.loader", "gpuload.preparing.prepare")),
+        (
+            "distributed",
+            ("gpuload.cluster.", "gpuload.dataset.dataset", "gpuload.loader.loader", "gpuload.preparing.prepare"),
+        ),
         ("pylibcudf", ("gpuload.decode.cudf.",)),
     ],
 )

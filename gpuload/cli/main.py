@@ -93,7 +93,9 @@ def _add_prepare(commands: Any) -> None:
     order.add_argument("--shuffle", action="store_true", help="put all the rows in a random order")
     order.add_argument("--sort-by", nargs="+", action="extend", metavar="NAME", help="sort by these columns")
     command.add_argument("--seed", type=int, default=0, metavar="N", help="of the shuffle (default: %(default)s)")
-    command.add_argument("--transform", metavar="MODULE:NAME", help="a function or a Transform; it may drop or add rows")
+    command.add_argument(
+        "--transform", metavar="MODULE:NAME", help="a function or a Transform; it may drop or add rows"
+    )
     where = command.add_mutually_exclusive_group()
     where.add_argument("--workers", type=int, metavar="N", help="threads or processes (default: one a core)")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")

@@ -31,7 +31,9 @@ class PrepareCall:
             "source": {
                 "rows": identity.samples,
                 "files": identity.files,
-                "digest": json_digest([identity.fingerprint, identity.contents, schema.names, list(map(str, schema.types))]),
+                "digest": json_digest(
+                    [identity.fingerprint, identity.contents, schema.names, list(map(str, schema.types))]
+                ),
             },
             "shuffle": self.order.seed is not None,
             "seed": self.order.seed,

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from gpuload.errors import Error, WriteError
+from gpuload.errors import Error, ReadError, WriteError
 from gpuload.preparing.folders import WORK, TargetFolder
 
 CLAIMS = f"{WORK}/claims"
@@ -58,11 +58,13 @@ class Claim:
             )
 
     def release(self) -> None:
+        """Give up any claim, and remove what is left of the work folder, such as the claim of a killed caller."""
         self._released.set()
         if self._renewer.is_alive():
             self._renewer.join()
         with suppress(Error):  # It will expire, and this must not hide the error that ended the work.
             self._withdraw()
+            self._live_rivals()
             self._folder.remove_if_empty(CLAIMS)
             self._folder.remove_if_empty(WORK)
 
@@ -105,8 +107,11 @@ class Claim:
         return rivals
 
     def _has_expired(self, name: str) -> bool:
-        if (contents := self._folder.read(name)) is None:
-            return False  # It was withdrawn. Its owner may write it again at any moment.
+        contents = None
+        with suppress(ReadError):
+            contents = self._folder.read(name)
+        if contents is None:
+            return False  # It was withdrawn, and its owner may write it again at any moment.
         if name not in self._last_changes or self._last_changes[name][0] != contents:
             self._last_changes[name] = contents, time.monotonic()
         return time.monotonic() - self._last_changes[name][1] > _EXPIRY_SECONDS

@@ -179,6 +179,13 @@ class RemoteFolder(TargetFolder):
         """A store has made a change durable by the time that it answers."""
 
 
+class _ArrowFileSystem(ArrowFSWrapper):  # type: ignore[misc]
+    def cat_file(self, path: str, start: int, end: int) -> bytes:
+        """fsspec's own opens a stream that cannot seek."""
+        with self.fs.open_input_file(path) as file:
+            return bytes(file.read_at(end - start, start))
+
+
 def open_folder(path: object, storage_options: Mapping[str, Any] | None, filesystem: Any) -> TargetFolder:
     if isinstance(path, str) and path.startswith(_READ_ONLY_URLS):
         raise OptionError(
@@ -186,7 +193,7 @@ def open_folder(path: object, storage_options: Mapping[str, Any] | None, filesys
             "object store, and upload the result afterwards."
         )
     if isinstance(filesystem, pa.fs.FileSystem):
-        filesystem = ArrowFSWrapper(filesystem)
+        filesystem = _ArrowFileSystem(filesystem, skip_instance_cache=True)
     location = StoreOpener(storage_options, filesystem, WritableRemoteStore).place(path, "prepare's path")
     if find_file(location.store, location.path):
         raise OptionError(f"{location.path!r} is a file. prepare writes a folder: name one that is new or empty.")

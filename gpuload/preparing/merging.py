@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from gpuload.arrays import Bools, Ints, offsets_from_sizes
 from gpuload.preparing.ordering import RowOrder
-from gpuload.preparing.segments import PLAIN_BYTES, ROWS, START, Run, Segment
+from gpuload.preparing.segments import PLAIN_BYTES, ROWS, START, Run, RunSegment
 from gpuload.preparing.sizes import SizeLimits, even_cuts
 
 
@@ -25,7 +25,7 @@ class RangeBound(NamedTuple):
 class KeyRange(NamedTuple):
     """One task's share of a merge. The excerpts hold its rows, and some others at both ends."""
 
-    excerpts: list[Segment]
+    excerpts: list[RunSegment]
     start: RangeBound | None
     stop: RangeBound | None
     rows: int  # of the blocks that start in the range, which is close to its own
@@ -103,7 +103,7 @@ class _BlockTable:
         self._segment_starts = offsets_from_sizes(np.array([len(segment.blocks) for segment in self.segments]))
         self.run_starts = self._segment_starts[offsets_from_sizes(np.array(list(map(len, runs))))]
 
-    def excerpts(self, start: int, stop: int) -> Iterator[Segment]:
+    def excerpts(self, start: int, stop: int) -> Iterator[RunSegment]:
         number = int(np.searchsorted(self._segment_starts, start, side="right")) - 1
         while start < stop:
             first, end = self._segment_starts[number : number + 2].tolist()

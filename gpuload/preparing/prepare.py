@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from gpuload import checks
+from gpuload.columns import roles
 from gpuload.columns.specs import Name
 from gpuload.dataset.dataset import Dataset, as_dataset
 from gpuload.dataset.runner import FileRunner
@@ -16,7 +17,7 @@ from gpuload.errors import DataError, OptionError, OptionTypeError, quoted_list
 from gpuload.preparing import target
 from gpuload.preparing.call import PrepareCall
 from gpuload.preparing.claims import Claim
-from gpuload.preparing.folders import TargetFolder, open_folder
+from gpuload.preparing.folders import WORK, TargetFolder, open_folder
 from gpuload.preparing.int96 import exact_view
 from gpuload.preparing.ordering import RowOrder
 from gpuload.preparing.parquet_files import check_writable
@@ -55,7 +56,7 @@ def prepare(
     """Rewrite a data set as Parquet that loads well, and return the new data set.
 
     The data may be far larger than memory. After an interruption, the same call goes on from the work that had
-    finished, and once the output is complete it returns at once. Every rank of a job may make the call at the same time.
+    finished, and once the output is complete it returns at once. All the ranks of a job may make the call together.
 
     Args:
         source: a `Dataset`, or anything that a `Dataset` accepts.
@@ -96,6 +97,8 @@ def prepare(
         call.check_same(state.call, folder.path, state.is_complete)
     if not state.is_complete:
         state = _Preparation(call, folder, cluster=cluster, workers=workers, progress=progress).complete()
+    elif WORK in folder.names():
+        Claim(folder).release()
 
     assert state.files
     target.check_files(folder, state.files)
@@ -181,11 +184,13 @@ def _check_order(shuffle: object, seed: object, sort_by: object) -> RowOrder:
 
 
 def _output_schema(table: MappedTable) -> pa.Schema:
-    """A transform's results have no metadata. Columns that keep their name and type get the source's back."""
-    stored = {field.name: field for field in table.index.info.schema}
-    fields = []
+    """Give the result the source's metadata, also for each column that has kept its name and type."""
+    stored, fields = {field.name: field for field in table.rows.info.schema}, []
     for field in table.info.schema:
         if (original := stored.get(field.name)) and original.metadata and original.type == field.type:
             field = field.with_metadata(original.metadata)
+        # pandas' own metadata gives these roles again. A partition key's is stored, so that it hashes as before.
+        if roles.role_of(field) in (roles.PANDAS_INDEX, roles.UNSCALED_SECONDS):
+            field = roles.without_roles(pa.schema([field])).field(0)
         fields.append(field)
-    return pa.schema(fields, table.index.info.schema.metadata)
+    return pa.schema(fields, table.rows.info.schema.metadata)

@@ -22,7 +22,7 @@ from gpuload.preparing.ordering import RowOrder
 from gpuload.preparing.sizes import SizeLimits, count_leaves, even_cuts, row_ends
 from gpuload.threads import thread_map
 
-ROWS, PLAIN_BYTES, STORED_BYTES, START, CHECKSUM = range(5)  # the columns of `Segment.blocks`
+ROWS, PLAIN_BYTES, STORED_BYTES, START, CHECKSUM = range(5)  # the columns of `RunSegment.blocks`
 
 _CODEC = "zstd"
 _REQUESTS = 16  # at a time
@@ -30,31 +30,31 @@ _WORTHWHILE_RATIO = 4  # A local disk is faster than the codec, unless the rows 
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
+class RunSegment:
     name: str  # in the work folder; it starts with the name of the task that wrote it
     size: int
     is_compressed: bool
     blocks: Ints
     first_keys: pa.Table | None  # None in the excerpts that tasks are given
 
-    def excerpt(self, start: int, stop: int) -> "Segment":
+    def excerpt(self, start: int, stop: int) -> "RunSegment":
         return replace(self, blocks=self.blocks[start:stop], first_keys=None)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"blocks": self.blocks.tolist(), "first_keys": table_to_text(self.first_keys)}
 
     @classmethod
-    def from_json(cls, record: dict[str, Any]) -> "Segment":
+    def from_json(cls, record: dict[str, Any]) -> "RunSegment":
         decoded = {"blocks": np.array(record["blocks"], np.int64), "first_keys": table_from_text(record["first_keys"])}
         return cls(**record | decoded)
 
 
-Run = list[Segment]
+Run = list[RunSegment]
 
 
 def write_segment(
     folder: TargetFolder, task_name: str, rows: pa.Table, order: RowOrder, limits: SizeLimits
-) -> Segment:
+) -> RunSegment:
     """Write rows that are in order. The file's name is new, since a task may run twice at once on a cluster."""
     rows, name = rows.combine_chunks(), f"{task_name}-{uuid.uuid4().hex}.blocks"
     (batch,), ends = rows.to_batches(), row_ends(rows)
@@ -74,17 +74,17 @@ def write_segment(
     offsets = offsets_from_sizes(blocks[:, STORED_BYTES])
     blocks[:, START] = offsets[:-1]
     first_keys = order.keys(rows).take(cuts[:-1]) if order.reorders else pa.table({})
-    return Segment(name, int(offsets[-1]), is_compressed, blocks, first_keys)
+    return RunSegment(name, int(offsets[-1]), is_compressed, blocks, first_keys)
 
 
-def read_segments(folder: TargetFolder, excerpts: Sequence[Segment], schema: pa.Schema) -> pa.Table:
+def read_segments(folder: TargetFolder, excerpts: Sequence[RunSegment], schema: pa.Schema) -> pa.Table:
     """Read the blocks of each excerpt with one request."""
     threads = _REQUESTS if folder.store.remote else 1
     by_excerpt = thread_map("gpuload-fetch", threads, lambda part: list(_read_blocks(folder, part, schema)), excerpts)
     return pa.Table.from_batches(itertools.chain.from_iterable(by_excerpt), schema)
 
 
-def _read_blocks(folder: TargetFolder, segment: Segment, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+def _read_blocks(folder: TargetFolder, segment: RunSegment, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     blocks, name = segment.blocks.tolist(), f"{WORK}/{segment.name}"
     first = blocks[0][START]
     try:
@@ -107,7 +107,7 @@ def receipt_name(task_name: str) -> str:
     return f"{WORK}/{task_name}.json"
 
 
-def _damage_error(folder: TargetFolder, segment: Segment) -> DataError:
+def _damage_error(folder: TargetFolder, segment: RunSegment) -> DataError:
     folder.remove(receipt_name(segment.name.rpartition("-")[0]))
     return DataError(
         f"The scratch file {folder.path_of(f'{WORK}/{segment.name}')!r} is missing or damaged. Call prepare again in "

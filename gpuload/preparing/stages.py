@@ -25,7 +25,7 @@ from gpuload.preparing import dictionaries, merging, segments, target
 from gpuload.preparing.dictionaries import Categories
 from gpuload.preparing.folders import WORK
 from gpuload.preparing.progress import progress_bar
-from gpuload.preparing.segments import PLAIN_BYTES, ROWS, Run, Segment
+from gpuload.preparing.segments import PLAIN_BYTES, ROWS, Run, RunSegment
 from gpuload.preparing.sizes import count_leaves
 from gpuload.preparing.target import StagedFile
 from gpuload.preparing.tasks import MergeTask, PrepareJob, PrepareTask, ReadTask, Receipt, WriteTask
@@ -54,9 +54,9 @@ class Stages:
         return files
 
     def _read(self, reads: Sequence[Sequence[ShardSlice]]) -> tuple[list[Run], Categories]:
-        written, categories = list[Segment](), Categories()
+        written, categories = list[RunSegment](), Categories()
         for receipt in self._run_stage("read", list(map(ReadTask, reads))):
-            written += map(Segment.from_json, receipt["segments"])
+            written += map(RunSegment.from_json, receipt["segments"])
             texts = receipt["categories"].items()
             values = {name: segments.table_from_text(text)[0].combine_chunks() for name, text in texts}
             categories = dictionaries.merge_categories([categories, values])
@@ -67,7 +67,7 @@ class Stages:
     def _merge(self, groups: Sequence[Sequence[Run]]) -> list[Run]:
         by_group = [merging.key_ranges(group, self._job.order, self._job.limits.task) for group in groups]
         receipts = self._run_stage("merge", [MergeTask(key_range) for ranges in by_group for key_range in ranges])
-        merged = (Segment.from_json(receipt["segments"][0]) for receipt in receipts)
+        merged = (RunSegment.from_json(receipt["segments"][0]) for receipt in receipts)
         # Their receipts stay, so that a later call plans the same merge, and finds it done.
         inputs = [segment.name for group in groups for run in group for segment in run]
         target.remove_work_files(self._job.folder, inputs)
@@ -100,7 +100,9 @@ class Stages:
         folder = self._job.folder
         listed = {f"{WORK}/{name}" for name in folder.names(WORK)}
         finished = [name for name in names if segments.receipt_name(name) in listed]
-        stored = thread_map("gpuload-receipts", target.REQUESTS, folder.read, list(map(segments.receipt_name, finished)))
+        stored = thread_map(
+            "gpuload-receipts", target.REQUESTS, folder.read, list(map(segments.receipt_name, finished))
+        )
         return {name: text for name, text in zip(finished, stored, strict=True) if text and _is_usable(text, listed)}
 
 

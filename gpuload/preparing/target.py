@@ -50,7 +50,7 @@ def read_state(folder: TargetFolder) -> TargetState:
     if manifest:
         return TargetState(manifest["call"], manifest["files"], is_complete=not folder.has(UNFINISHED))
     if marker:
-        _refuse_other_files(folder, listed - {UNFINISHED}, "holds an unfinished output, but also")
+        _refuse_other_files(folder, listed)
         return TargetState(marker["call"])
     if listed:
         raise OptionError(
@@ -67,7 +67,7 @@ def mark_unfinished(folder: TargetFolder, call: dict[str, Any]) -> None:
 
 def write_manifest(folder: TargetFolder, call: dict[str, Any], staged: Sequence[StagedFile]) -> list[dict[str, Any]]:
     """Give the files their final names on paper. Return the manifest's entries."""
-    _refuse_other_files(folder, set(folder.names()) - {WORK, UNFINISHED}, "holds an unfinished output, but also")
+    _refuse_other_files(folder, set(folder.names()))
     files = [
         {"name": f"part-{number:05}-of-{len(staged):05}.parquet", "rows": rows, "size": size, "staged": name}
         for number, (name, rows, size) in enumerate(staged)
@@ -113,20 +113,26 @@ def check_outside_source(folder: TargetFolder, source: Sequence[Location]) -> No
         for pattern, target in spellings:
             output = f"{target}/part-00000-of-00001.parquet"
             paths = [output, *names.folders_above(output, "")]
-            if pattern in paths or (names.GLOB.search(pattern) and any(map(_glob_matcher(pattern), paths))):
+            if pattern in paths or (names.GLOB.search(pattern) and any(map(_glob_regex(pattern).match, paths))):
                 raise OptionError(
                     f"{folder.path!r} lies inside the source {location.path!r}, which would then have each row twice. "
                     "Give prepare a folder outside it."
                 )
 
 
-def _glob_matcher(pattern: str) -> Any:
-    return re.compile(glob_translate(pattern)).match
+def _glob_regex(pattern: str) -> re.Pattern[str]:
+    """fsspec refuses a `**` inside a name, which Python's glob takes for `*`."""
+    return re.compile(
+        glob_translate("/".join(name if name == "**" else re.sub(r"\*+", "*", name) for name in pattern.split("/")))
+    )
 
 
-def _refuse_other_files(folder: TargetFolder, listed: set[str], what: str) -> None:
-    if others := sorted(name for name in listed if not names.is_bookkeeping(name)):
-        raise OptionError(f"{folder.path!r} {what} {quoted_list(others, 3)}, which prepare did not write. Move that.")
+def _refuse_other_files(folder: TargetFolder, listed: set[str]) -> None:
+    if others := sorted(name for name in listed - {UNFINISHED} if not names.is_bookkeeping(name)):
+        raise OptionError(
+            f"{folder.path!r} holds an unfinished output, but also {quoted_list(others, 3)}, which prepare did not "
+            "write. Move that away, and call prepare again."
+        )
 
 
 def _write_record(folder: TargetFolder, name: str, fields: dict[str, Any]) -> None:

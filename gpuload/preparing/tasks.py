@@ -24,7 +24,7 @@ from gpuload.preparing.folders import WORK, TargetFolder
 from gpuload.preparing.merging import KeyRange
 from gpuload.preparing.ordering import RowOrder
 from gpuload.preparing.parquet_files import encode_file
-from gpuload.preparing.segments import Segment
+from gpuload.preparing.segments import RunSegment
 from gpuload.preparing.sizes import SizeLimits, count_leaves
 from gpuload.preparing.source import SourceReader
 
@@ -62,7 +62,7 @@ class ReadTask:
         return [self.slices[0].first, self.rows]
 
     def run(self, job: PrepareJob, name: str) -> Receipt:
-        written, categories = list[Segment](), Categories()
+        written, categories = list[RunSegment](), Categories()
         held, held_bytes = list[pa.RecordBatch](), 0
         for batch, row_numbers in job.reader.read(self.slices):
             categories = dictionaries.merge_categories([categories, dictionaries.categories_in(batch, job.schema)])
@@ -154,7 +154,7 @@ def exit_with_parent(parent: int) -> None:
     threading.Thread(target=watch, name="gpuload-parent-watch", daemon=True).start()
 
 
-def _write_sorted(job: PrepareJob, name: str, batches: list[pa.RecordBatch]) -> Segment:
+def _write_sorted(job: PrepareJob, name: str, batches: list[pa.RecordBatch]) -> RunSegment:
     """This empties `batches`, so that each column's memory can go as soon as it has been copied."""
     rows = pa.Table.from_batches(batches)
     batches.clear()

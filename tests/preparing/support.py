@@ -51,8 +51,15 @@ KILL_AFTER_TASKS = """
 import itertools, os, signal, sys
 from gpuload.cluster import executors
 
-def run_and_kill(get, tasks, on_result, real=executors._run_locally, done=itertools.count(1), most=int(sys.argv.pop(1))):
-    real(get, tasks, lambda *result: os.kill(os.getpid(), signal.SIGKILL) if next(done) == most else on_result(*result))
+KILL_AT, done, real = int(sys.argv.pop(1)), itertools.count(1), executors._run_locally
+
+def run_and_kill(get, tasks, on_result):
+    def after_task(name, receipt):
+        if next(done) == KILL_AT:
+            os.kill(os.getpid(), signal.SIGKILL)
+        on_result(name, receipt)
+
+    real(get, tasks, after_task)
 
 executors._run_locally = run_and_kill
 """

@@ -211,12 +211,17 @@ def test_a_cluster_writes_the_same_rows_even_if_it_loses_a_worker(source, expect
         return table
 
     with LocalProcesses(2) as cluster, ThreadPoolExecutor(1) as pool:
-        call = pool.submit(gl.prepare, source, tmp_path / "out", shuffle=True, transform=note_worker, client=cluster.client)
+        call = pool.submit(
+            gl.prepare, source, tmp_path / "out", shuffle=True, transform=note_worker, client=cluster.client
+        )
         eventually(lambda: (tmp_path / f"pid {cluster.workers[0].pid}").exists(), 100)
         cluster.workers[0].kill()
         assert table_of(call.result()) == expected
 
-        assert main(["prepare", str(source), str(tmp_path / "by command"), "--shuffle", "--scheduler", cluster.address]) == 0
+        assert (
+            main(["prepare", str(source), str(tmp_path / "by command"), "--shuffle", "--scheduler", cluster.address])
+            == 0
+        )
         assert table_of(gl.Dataset(tmp_path / "by command")) == expected
         with refused(OSError, "Every worker must reach the same folder"):
             gl.prepare(source, "memory://only-in-this-process", client=cluster.client)

@@ -116,7 +116,14 @@ def test_an_output_that_has_lost_or_gained_a_file_is_refused(tmp_path, tiny_limi
 
 @pytest.mark.parametrize(
     ("source", "target"),
-    [("in", "in"), ("in", "in/a/out"), ("in", "link/out"), ("link", "in/out"), ("in/**/*.parquet", "in/out"), ("i*", "in2")],
+    [
+        ("in", "in"),
+        ("in", "in/a/out"),
+        ("in", "link/out"),
+        ("link", "in/out"),
+        ("in/**/*.parquet", "in/out"),
+        ("i*", "in2"),
+    ],
 )
 def test_a_target_inside_the_source_is_refused(tmp_path, source, target):
     (tmp_path / "link").symlink_to(write_shards(tmp_path / "in", [5]))
@@ -193,7 +200,8 @@ def test_the_frozen_unfinished_output_is_refused_and_then_completed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{", "is damaged"), ("[]", "is damaged"), ('{"format": "gpuload-prepared", "version": 2}', "later release")]
+    ("text", "message"),
+    [("{", "is damaged"), ("[]", "is damaged"), ('{"format": "gpuload-prepared", "version": 2}', "later release")],
 )
 def test_a_manifest_that_cannot_be_read_is_refused(tmp_path, data, text, message):
     (tmp_path / "_gpuload_prepared.json").write_text(text)

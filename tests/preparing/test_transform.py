@@ -76,7 +76,11 @@ def test_a_transform_that_fails_at_once_leaves_no_folder(tmp_path, data):
     with pytest.raises(KeyError, match="text"):
         gl.prepare(data, tmp_path / "out", transform=lambda table: table["text"])
     with refused(ValueError, "'union'.* Parquet cannot store"):
-        gl.prepare(data, tmp_path / "out", transform=lambda table: {"union": pa.UnionArray.from_sparse(pa.array([0], "int8"), [pa.array([1])])})
+        gl.prepare(
+            data,
+            tmp_path / "out",
+            transform=lambda table: {"union": pa.UnionArray.from_sparse(pa.array([0], "int8"), [pa.array([1])])},
+        )
     assert not (tmp_path / "out").exists()
 
 
@@ -87,7 +91,9 @@ def test_a_later_error_names_its_rows(tmp_path, data):
 
 def test_a_type_that_changes_is_refused(tmp_path, data):
     with refused(ValueError, "Name its type"):
-        gl.prepare(data, tmp_path / "out", transform=lambda t: {"x": [i if i < 99 else 0.5 for i in t["id"].to_pylist()]})
+        gl.prepare(
+            data, tmp_path / "out", transform=lambda t: {"x": [i if i < 99 else 0.5 for i in t["id"].to_pylist()]}
+        )
 
 
 def test_a_slow_transform_that_cannot_be_pickled_runs_on_threads(tmp_path, data, monkeypatch):

@@ -110,7 +110,10 @@ def test_dictionary_indices_grow_when_the_files_categories_together_need_it(tmp_
 
 
 def test_int96_times_keep_their_nanoseconds_or_their_far_years(tmp_path):
-    columns = {"fine": pa.array([1000, 10**18 + 1], "timestamp[ns]"), "far": pa.array([1, 25 * 10**16], "timestamp[us]")}
+    columns = {
+        "fine": pa.array([1000, 10**18 + 1], "timestamp[ns]"),
+        "far": pa.array([1, 25 * 10**16], "timestamp[us]"),
+    }
     source = write(tmp_path / "in", columns, 1, use_deprecated_int96_timestamps=True, store_schema=False)
     assert table_of(gl.prepare(source, tmp_path / "out")).select(list(columns)) == pa.table(columns)
     with refused(ValueError, "unit='ns'"):
