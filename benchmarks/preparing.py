@@ -26,7 +26,7 @@ import pyarrow.parquet as pq
 from benchmarks.report import Figure
 from benchmarks.workloads import THREADS, WINDOW_GROUPS
 
-DOCUMENTS, VOCABULARY = 100_000, 30_000
+DOCUMENTS, VOCABULARY = 200_000, 30_000
 _NOISE = 1.15  # allowed for in the two ratios of growth
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
@@ -45,11 +45,14 @@ def measure_shuffle(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
 
 
 def measure_peers(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
-    if name == "clicks":
-        jobs = ["prepare_shuffle", "dask_shuffle", "datasets_shuffle"]
-        ours, *others = _race(jobs, folder, repeats, _column_sums(folder))
-        for peer, seconds in zip(("dask.dataframe's", "datasets'"), others, strict=True):
-            yield _ratio(f"clicks: shuffle, over {peer}", ours, seconds, at_most=1)
+    if name != "clicks":
+        return
+    seconds = _race(["prepare_shuffle", "dask_shuffle"], folder, repeats, _column_sums(folder))
+    yield _ratio("clicks: shuffle, over dask.dataframe's", *seconds, at_most=1)
+    with tempfile.TemporaryDirectory() as one_file:  # all the files would take `datasets` many minutes
+        shutil.copy(min(folder.glob("*.parquet")), one_file)
+        seconds = _race(["prepare_shuffle", "datasets_shuffle"], Path(one_file), repeats, _column_sums(Path(one_file)))
+    yield _ratio("clicks, one file: shuffle, over datasets'", *seconds, at_most=1)
 
 
 def measure_growth(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
@@ -222,11 +225,12 @@ def _datasets(kind: str) -> Job:
     import datasets
 
     def load(source: Path) -> Any:
-        return datasets.Dataset.from_parquet(sorted(map(str, source.glob("*.parquet"))), num_proc=THREADS)
+        files = sorted(map(str, source.glob("*.parquet")))
+        return datasets.Dataset.from_parquet(files, num_proc=THREADS if len(files) > 1 else None)
 
     def shuffle(source: Path, target: Path) -> None:
         target.mkdir()
-        load(source).shuffle(seed=0).to_parquet(target / "all.parquet")
+        load(source).shuffle(seed=0).flatten_indices(num_proc=THREADS).to_parquet(target / "all.parquet")
 
     if kind == "shuffle":
         return shuffle

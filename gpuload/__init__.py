@@ -7,17 +7,6 @@ internal, and any release may change them.
 import importlib
 from typing import TYPE_CHECKING
 
-from gpuload.columns.batches import JaggedBatch, MaskedBatch, PaddedBatch, RaggedBatch
-from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
-from gpuload.dataset.dataset import Dataset
-from gpuload.errors import Error, LoaderWarning
-from gpuload.loader.loader import Loader
-from gpuload.pipeline.stats import Stats
-from gpuload.preparing.prepare import prepare
-from gpuload.samples.mix import Mix
-from gpuload.samples.packed import Packed
-from gpuload.samples.windows import Windows
-from gpuload.transform.spec import Transform
 from gpuload.version import __version__ as __version__
 
 __all__ = [
@@ -48,9 +37,32 @@ __all__ = [
 
 if TYPE_CHECKING:
     from gpuload import cluster as cluster
+    from gpuload.columns.batches import JaggedBatch, MaskedBatch, PaddedBatch, RaggedBatch
+    from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
+    from gpuload.dataset.dataset import Dataset
+    from gpuload.errors import Error, LoaderWarning
+    from gpuload.loader.loader import Loader
+    from gpuload.pipeline.stats import Stats
+    from gpuload.preparing.prepare import prepare
+    from gpuload.samples.mix import Mix
+    from gpuload.samples.packed import Packed
+    from gpuload.samples.windows import Windows
+    from gpuload.transform.spec import Transform
 else:
+    _MODULES = (
+        *("columns.batches", "columns.specs", "dataset.dataset", "errors", "loader.loader", "pipeline.stats"),
+        *("preparing.prepare", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
+    )
 
     def __getattr__(name):
-        if name == "cluster":  # on first use, since it imports Dask
+        """Import on first use. torch takes seconds, and the worker processes of `prepare` do not need it."""
+        if name == "cluster":  # apart from the rest, since it imports Dask
             return importlib.import_module("gpuload.cluster")
-        raise AttributeError(f"module 'gpuload' has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module 'gpuload' has no attribute {name!r}")
+        for module in (importlib.import_module(f"gpuload.{path}") for path in _MODULES):
+            globals().update({public: value for public, value in vars(module).items() if public in __all__})
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__, "cluster"})

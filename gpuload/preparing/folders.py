@@ -4,7 +4,7 @@ import errno
 import os
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.fs
 from fsspec.implementations.arrow import ArrowFSWrapper
 
-from gpuload.errors import OptionError, ReadError, WriteError
+from gpuload.errors import OptionError, ReadError, WriteError, one_line
 from gpuload.storage.access import Location, StoreOpener
 from gpuload.storage.backends import FsspecBackend
-from gpuload.storage.files import Data, File, Range, find_file
+from gpuload.storage.files import File, Range, find_file
 from gpuload.storage.remote import RemoteStore
 
 WORK = "_gpuload_work"  # Parquet readers skip names that start with an underscore.
@@ -58,8 +58,9 @@ class TargetFolder(ABC):
         self.write(temporary, [contents])
         self.move(temporary, name)
 
-    def read_ranges(self, name: str, size: int, ranges: Sequence[Range]) -> list[Data]:
-        return self.store.read(File(self.path_of(name), size, "", self.store), ranges)
+    @abstractmethod
+    def read_range(self, name: str, size: int, span: Range) -> pa.Buffer:
+        """Read part of a file of `size` bytes. Raise a ReadError if that fails."""
 
     @abstractmethod
     def write(self, name: str, chunks: Iterable[Any]) -> None:
@@ -81,6 +82,15 @@ class TargetFolder(ABC):
 
 
 class LocalFolder(TargetFolder):
+    def read_range(self, name: str, size: int, span: Range) -> pa.Buffer:
+        """This reads into Arrow's memory pool, because fresh pages for Python's bytes cost more than the read."""
+        try:
+            with pa.OSFile(self.path_of(name)) as file:
+                file.seek(span[0])
+                return file.read_buffer(span[1] - span[0])
+        except OSError as error:
+            raise ReadError(f"Cannot read {self.path_of(name)!r}: {one_line(error)}.") from error
+
     def write(self, name: str, chunks: Iterable[Any]) -> None:
         path = self.path_of(name)
         with self._write_errors(name):
@@ -141,6 +151,9 @@ class WritableRemoteStore(RemoteStore):
 
 class RemoteFolder(TargetFolder):
     store: WritableRemoteStore
+
+    def read_range(self, name: str, size: int, span: Range) -> pa.Buffer:
+        return pa.py_buffer(File(self.path_of(name), size, "", self.store).read(*span))
 
     def publish(self, name: str, contents: bytes) -> None:
         if self.store.has_folders:

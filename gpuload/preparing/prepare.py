@@ -23,7 +23,7 @@ from gpuload.preparing.ordering import RowOrder
 from gpuload.preparing.parquet_files import check_writable
 from gpuload.preparing.progress import progress_bar
 from gpuload.preparing.sizes import SizeLimits
-from gpuload.preparing.source import SourceReader, plan_reads
+from gpuload.preparing.source import SourceReader, TransformCost, plan_reads
 from gpuload.preparing.stages import Stages
 from gpuload.preparing.target import StagedFile, TargetState
 from gpuload.preparing.tasks import PrepareJob
@@ -164,8 +164,8 @@ class _Preparation:
         slices = plan_reads(index.shards(), reader, LIMITS.task_rows(rows, row_bytes, bool(chain)))
         job = PrepareJob(self._folder, self._claim.name, reader, _output_schema(table), self._call.order, LIMITS)
         may_need_processes = chain and slices and not self._cluster and self._workers != 1
-        seconds = reader.transform_seconds(slices[0][0]) if may_need_processes else 0.0
-        with start_workers(job, self._cluster, self._workers, seconds) as execute:
+        cost = reader.transform_cost(slices[0][0]) if may_need_processes else TransformCost()
+        with start_workers(job, self._cluster, self._workers, cost) as execute:
             return Stages(job, execute, self._progress).run(slices)
 
 

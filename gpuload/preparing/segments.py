@@ -86,14 +86,15 @@ def read_segments(folder: TargetFolder, excerpts: Sequence[RunSegment], schema: 
 
 def _read_blocks(folder: TargetFolder, segment: RunSegment, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     blocks, name = segment.blocks.tolist(), f"{WORK}/{segment.name}"
-    first = blocks[0][START]
+    first, end = blocks[0][START], blocks[-1][START] + blocks[-1][STORED_BYTES]
     try:
-        (data,) = folder.read_ranges(name, segment.size, [(first, blocks[-1][START] + blocks[-1][STORED_BYTES])])
+        buffer = folder.read_range(name, segment.size, (first, end))
     except ReadError:
         if folder.size_of(name) == segment.size:
             raise
         raise _damage_error(folder, segment) from None
-    buffer = pa.py_buffer(data)
+    if len(buffer) < end - first:
+        raise _damage_error(folder, segment)
     for block in blocks:
         stored = buffer.slice(block[START] - first, block[STORED_BYTES])
         if zlib.crc32(stored) != block[CHECKSUM]:

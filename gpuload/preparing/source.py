@@ -1,9 +1,11 @@
 """Dividing the source's rows among tasks, and reading them exactly as they are stored."""
 
 import itertools
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +18,14 @@ from gpuload.preparing.sizes import even_cuts
 from gpuload.storage.files import file_error_context
 from gpuload.transform.chain import TransformChain
 
-_MOST_SLICES = 16  # of one row group. Each has to decode the rows before it too.
+# Each slice of a row group has to decode the rows before it too. So row groups are divided only if there are few.
+_ENOUGH_SLICES, _MOST_SLICES_OF_ONE = 32, 16
 _TIMED_ROWS, _TIMED_SECONDS = 32, 0.05
+
+
+class TransformCost(NamedTuple):
+    seconds: float = 0.0  # for all the rows, on one worker
+    cores: float = 1.0  # how many it keeps busy by itself
 
 
 @dataclass(frozen=True)
@@ -41,15 +49,15 @@ class SourceReader:
             elif len(result):
                 yield result, np.arange(first, first + len(result))
 
-    def transform_seconds(self, shard: ShardSlice) -> float:
-        """Estimate how long the transforms will take for all the rows, from the first rows of `shard`."""
+    def transform_cost(self, shard: ShardSlice) -> TransformCost:
+        """Estimate this from the first rows of `shard`."""
         _, _, batch = next(self._stored_batches([shard]))
         for sample in batch[:_TIMED_ROWS], batch:  # A few rows say little about a quick function.
-            started = time.perf_counter()
+            started, cpu_started = time.perf_counter(), time.process_time()
             self.transform.apply(sample, shard)
             if (seconds := time.perf_counter() - started) > _TIMED_SECONDS:
                 break
-        return seconds / len(sample) * self.total_rows
+        return TransformCost(seconds / len(sample) * self.total_rows, (time.process_time() - cpu_started) / seconds)
 
     def _stored_batches(self, slices: Sequence[ShardSlice]) -> Iterator[tuple[ShardSlice, int, pa.RecordBatch]]:
         """Yield batches of rows, each after its slice and the number of its first row in the data set."""
@@ -73,18 +81,18 @@ class SourceReader:
 
 def plan_reads(shards: Iterator[ShardSlice], reader: SourceReader, task_rows: int) -> list[list[ShardSlice]]:
     """Give each task consecutive rows. A transform may be slow, so then several tasks may share a row group."""
-    slices = list(shards)
+    if not (slices := list(shards)):
+        return []
     if reader.transform:
         task_rows = max(task_rows, reader.batch_rows)
-        slices = [part for shard in slices for part in _split_shard(shard, task_rows, reader.batch_rows)]
-    if not slices:
-        return []
+        slices = [part for shard in slices for part in _split_shard(shard, task_rows, reader)]
     cuts = even_cuts(np.cumsum([part.stop - part.start for part in slices]), max(1, task_rows)).tolist()
     return [slices[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
-def _split_shard(shard: ShardSlice, task_rows: int, batch_rows: int) -> list[ShardSlice]:
-    step = batch_rows * -(-max(task_rows, shard.stop // _MOST_SLICES) // batch_rows)
+def _split_shard(shard: ShardSlice, task_rows: int, reader: SourceReader) -> list[ShardSlice]:
+    rows = max(task_rows, reader.total_rows / _ENOUGH_SLICES, shard.stop / _MOST_SLICES_OF_ONE)
+    step = reader.batch_rows * math.ceil(rows / reader.batch_rows)
     return [
         shard._replace(start=start, stop=min(start + step, shard.stop), first=shard.first + start)
         for start in range(0, shard.stop, step)

@@ -13,18 +13,20 @@ from gpuload.cluster.connection import Cluster
 from gpuload.cluster.executors import CORES
 from gpuload.errors import OptionTypeError, one_line, warn
 from gpuload.preparing import tasks
+from gpuload.preparing.source import TransformCost
 from gpuload.preparing.stages import Execute
 from gpuload.preparing.tasks import PrepareJob, PrepareTask
 
 _WORTH_PROCESSES_SECONDS = 4  # Starting them takes a second or two.
+_BUSY_SHARE = 0.7  # A function that keeps this share of the workers' cores busy is not held back by the GIL.
 _TASK_COPIES = 5  # A worker's memory, in units of the rows of a task.
 
 
 @contextmanager
 def start_workers(
-    job: PrepareJob, cluster: Cluster | None, workers: int | None, transform_seconds: float
+    job: PrepareJob, cluster: Cluster | None, workers: int | None, cost: TransformCost
 ) -> Iterator[Execute]:
-    """Arrow releases the GIL, so threads will do unless the transforms are estimated to take a while in all."""
+    """Arrow releases the GIL, so threads will do unless a transform is slow and leaves cores idle."""
     if cluster:
         pickled_job = _pickle(job)
         try:
@@ -35,7 +37,7 @@ def start_workers(
     count = workers or max(1, min(CORES, psutil.virtual_memory().available // (_TASK_COPIES * job.limits.task)))
     with executors.local_threads(count) as run_on_threads:
         on_threads = _bind(run_on_threads, partial(tasks.run_task, job))
-        if count == 1 or transform_seconds < _WORTH_PROCESSES_SECONDS:
+        if count == 1 or cost.seconds < _WORTH_PROCESSES_SECONDS or cost.cores > _BUSY_SHARE * count:
             yield on_threads
             return
         try:
