@@ -44,6 +44,9 @@ def local_threads(count: int) -> Iterator[RunTasks]:
 def local_processes(count: int, threads_each: int, initializer: Callable[[], None]) -> Iterator[RunTasks]:
     """Unlike those of multiprocessing, loky's processes neither fork nor run the user's script again."""
     env = {name: os.environ.get(name, str(threads_each)) for name in _THREAD_VARIABLES}
+    env["LOKY_MAX_MEMORY_LEAK_SIZE"] = (
+        "1e18"  # or else it takes a large task's rows for a leak, and restarts the worker
+    )
     pool = loky.ProcessPoolExecutor(count, initializer=initializer, env=env)
     try:
         yield partial(_run_locally, partial(dask.multiprocessing.get, pool=pool, chunksize=1, optimize_graph=False))

@@ -116,7 +116,9 @@ def test_a_full_disk_loses_nothing(source, expected, tmp_path, monkeypatch, ran,
     assert contents(source) == before
 
 
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 100), lambda path: path.write_bytes(path.read_bytes()[::-1])])
+@pytest.mark.parametrize(
+    "damage", [os.remove, lambda path: os.truncate(path, 100), lambda path: path.write_bytes(path.read_bytes()[::-1])]
+)
 def test_a_damaged_scratch_file_is_noticed_and_written_again(source, expected, tmp_path, ran, damage):
     ran.before = stop_at("merge")
     with pytest.raises(KeyboardInterrupt):
