@@ -14,11 +14,14 @@ from gpuload.columns.casts import FLOATS
 from gpuload.columns.layout import Layout
 from gpuload.columns.outputs import DenseOutput, ListOutput, ObjectOutput, Output
 from gpuload.columns.resolve import resolve
+from gpuload.dataset.dataset import Dataset
 from gpuload.dataset.index import ShardIndex
 from gpuload.errors import quoted_list
+from gpuload.loader.auto_window import UnmixedLabel
+from gpuload.loader.loader import Loader
 from gpuload.loader.options import window_of
 from gpuload.pipeline.budget import WINDOWS_HELD
-from gpuload.plan.sizing import OrderOptions
+from gpuload.plan.order import EpochOrder
 
 _ENOUGH_SHARDS = 32  # A window needs this many shards to mix sorted data.
 _SMALL_SHARD_BYTES, _MANY_SHARDS = 128 << 10, 1000  # Small row groups get a warning only if there are many.
@@ -31,8 +34,9 @@ def run(args: argparse.Namespace) -> None:
     index, names = data._index, source.column_names(data, args.columns)
     layout = resolve(names, index.info, 0)
     counts = index.counts[index.counts > 0] if len(data) else np.zeros(1, int)
-    order_options = OrderOptions(True, 0, None, window_of("--shuffle-window", args.shuffle_window))
-    window = min(len(data), order_options.fresh(index.size, 1).first.window) if len(data) else 0
+    window_of("--shuffle-window", args.shuffle_window)  # so that a mistake is reported under this name
+    window_report, label = _shuffle(data, names, args.shuffle_window)
+    window = window_report["rows"]
     report: dict[str, Any] = {
         "rows": len(data),
         "files": len(index.files),
@@ -45,13 +49,32 @@ def run(args: argparse.Namespace) -> None:
             "most_rows": int(counts.max()),
             "most_decoded_bytes": int(counts.max()) * index.decoded_bytes // max(1, len(data)),
         },
-        "window": {"rows": window, "row_groups": round(window / max(1.0, counts.mean()), 1)},
+        "window": window_report,
         "memory_bytes": int(min(len(data), WINDOWS_HELD * window) * layout.block_bytes),
         "least_memory_bytes": int(window * layout.block_bytes),
         "columns": [_column(output, index) for output in layout.outputs],
     }
-    report["warnings"] = list(_warnings(report, index, layout, names))
+    report["warnings"] = list(_warnings(report, index, layout, names, label))
     terminal.show_report(report, args.json, lambda: _show_text(report, all_columns=bool(args.columns)))
+
+
+def _shuffle(data: Dataset, names: list[str], option: int | str) -> tuple[dict[str, Any], UnmixedLabel | None]:
+    """Ask a shuffling loader of one rank for its window, and for any label that would make it refuse to start."""
+    if not len(data):
+        return {"shuffle_window": 0, "rows": 0, "count": 0, "row_groups": 0.0, "grown_for": []}, None
+    factory = Loader(data, 1, columns=names, fill=0, shuffle=True, shuffle_window=option, rank=0, world_size=1)._factory
+    orders = factory.fresh_orders(world_size=1)
+    # A window holds whole row groups, and all are about as large. So they may hold much less than they could.
+    span_offsets = EpochOrder(data._index.counts, orders.first, epoch=0).lane(0).span_offsets
+    count = len(span_offsets) - 1
+    window = {
+        "shuffle_window": orders.first.window,
+        "rows": min(len(data), orders.first.window),
+        "count": count,
+        "row_groups": round(data._index.size.shards / count, 1),
+        "grown_for": factory.auto_window.grown_for if option == "auto" else [],
+    }
+    return window, factory.unmixed_label(orders)
 
 
 def _column(output: Output, index: ShardIndex) -> dict[str, Any]:
@@ -81,7 +104,9 @@ def _warning(kind: str, message: str, columns: Sequence[str] = ()) -> dict[str, 
     return {"kind": kind, "message": message, "columns": list(columns)}
 
 
-def _warnings(report: dict[str, Any], index: ShardIndex, layout: Layout, names: list[str]) -> Iterator[dict[str, Any]]:
+def _warnings(
+    report: dict[str, Any], index: ShardIndex, layout: Layout, names: list[str], label: UnmixedLabel | None
+) -> Iterator[dict[str, Any]]:
     groups, window, rows = report["row_groups"], report["window"], report["rows"]
     if not rows:
         yield _warning("empty", "There are no rows, so a loader will refuse to start.")
@@ -99,15 +124,20 @@ def _warnings(report: dict[str, Any], index: ShardIndex, layout: Layout, names: 
             f"A row group of {groups['most_rows']:,} rows exceeds the window, so it is shuffled one slice at a time. "
             f"Pass shuffle_window={groups['most_rows']}, or write smaller row groups.",
         )
-    mixes_few_shards = window["rows"] < rows and window["row_groups"] < _ENOUGH_SHARDS
+    if label:
+        yield _warning(
+            "unmixed label", f"A loader with shuffle=True will refuse to start. {label.message}", [label.column]
+        )
+    mixes_few_shards = not label and window["count"] > 1 and window["row_groups"] < _ENOUGH_SHARDS
     if mixes_few_shards and (sorted_by := [name for name in sorted_columns(index) if name in names]):
-        better_window = min(rows, _ENOUGH_SHARDS * -(-rows // groups["count"]))
+        windows = max(1, groups["count"] // _ENOUGH_SHARDS)
+        better_window = min(rows, -(-rows // windows) + groups["most_rows"])
         memory = format_bytes(min(rows, WINDOWS_HELD * better_window) * layout.block_bytes)
         yield _warning(
             "sorted",
             f"The data is sorted by {quoted_list(sorted_by)}, and a batch draws on only {window['row_groups']:g} row "
             f"groups. If that matters, pass shuffle_window={better_window}, which takes {memory}; or shuffle the "
-            "files' rows.",
+            "rows once, with gpuload prepare --shuffle.",
             sorted_by,
         )
     if groups["count"] > _MANY_SHARDS and index.decoded_bytes < _SMALL_SHARD_BYTES * groups["count"]:
@@ -125,7 +155,11 @@ def _show_text(report: dict[str, Any], all_columns: bool) -> None:
     groups, window, columns = report["row_groups"], report["window"], report["columns"]
     version = "" if report["table_version"] is None else f", Delta version {report['table_version']}"
     sizes = f"{groups['least_rows']:,} to {groups['most_rows']:,} rows (median {groups['median_rows']:,})"
-    mixes = "all the data" if window["rows"] == report["rows"] else f"{window['row_groups']:g} row groups"
+    mixes = "all the data"
+    if window["count"] > 1:
+        mixes = f"an epoch has {window['count']:,} windows, which average {window['row_groups']:g} row groups"
+    if window["grown_for"]:
+        mixes += f"; it has grown, since the rows are clustered by {quoted_list(window['grown_for'])}"
     memory, least = format_bytes(report["memory_bytes"]), format_bytes(report["least_memory_bytes"])
     terminal.show_facts(
         [
@@ -146,4 +180,8 @@ def _show_text(report: dict[str, Any], all_columns: bool) -> None:
     if len(shown) < len(columns):
         print(f"... and {len(columns) - len(shown):,} more; --columns '*' shows them all.")
     for warning in report["warnings"]:
-        print("\n" + textwrap.fill(f"Warning: {terminal.escape(warning['message'])}", 110, subsequent_indent="  "))
+        # Further lines, such as a command to copy, are not wrapped.
+        text, *lines = warning["message"].split("\n")
+        print("\n" + textwrap.fill(f"Warning: {terminal.escape(text)}", 110, subsequent_indent="  "))
+        for line in lines:
+            print(f"  {terminal.escape(line)}")

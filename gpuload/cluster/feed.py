@@ -13,14 +13,13 @@ from threading import Event, Lock
 from typing import Any
 
 import cachetools
-import cloudpickle
 import distributed
 
 from gpuload.cluster import feeder
 from gpuload.cluster.connection import MAX_TASKS_IN_FLIGHT, Cluster, TaskResult
 from gpuload.decode.context import LoadContext
 from gpuload.decode.load import LoadedSlice, LoadRecipe, SampleSlice
-from gpuload.errors import OptionTypeError, one_line
+from gpuload.transform.pickling import pickle_for_workers
 
 _TASKS_BETWEEN_TRIMS = 1000
 _STALL_SECONDS = 25  # just under the time for which Dask tries to connect, before it goes by way of the scheduler
@@ -37,12 +36,7 @@ class FeedLoad:
 
     def __init__(self, cluster: Cluster, recipes: Sequence[LoadRecipe], decoder: str) -> None:
         self._cluster = cluster
-        try:
-            self._recipe: bytes = cloudpickle.dumps((recipes, decoder))
-        except Exception as error:
-            raise OptionTypeError(
-                f"transform cannot be sent to Dask workers: {one_line(error)}. Make what cannot be pickled inside it."
-            ) from error
+        self._recipe = pickle_for_workers((recipes, decoder))
         self._requester = feeder.Requester(
             uuid.uuid4().hex, hashlib.sha256(self._recipe).digest(), socket.gethostname()
         )

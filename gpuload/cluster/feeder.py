@@ -1,6 +1,5 @@
 """Feeding from Dask, on a worker's side: running loads, and keeping their decoders while some loader wants them."""
 
-import pickle
 import socket
 import threading
 import time
@@ -16,8 +15,8 @@ from gpuload.decode.choose import can_use_cudf
 from gpuload.decode.context import LoadContext, LoadReport
 from gpuload.decode.load import LoadedSlice, SampleSlice, make_load
 from gpuload.device.choose import find_device, open_device
-from gpuload.errors import ClusterError, one_line
 from gpuload.threads import ThreadPool
+from gpuload.transform.pickling import unpickle_on_worker
 
 _IDLE_SECONDS = 60.0  # a loader that is killed never says goodbye, and one that was only slow sends its recipe again
 _POOL_BYTES = 128 << 20
@@ -46,13 +45,7 @@ class _WorkerLoad:
     """The load for one recipe. Ranks that have the same recipe share it."""
 
     def __init__(self, recipe: bytes, beside_rank: bool) -> None:
-        try:
-            recipes, decoder = pickle.loads(recipe)
-        except Exception as error:
-            raise ClusterError(
-                f"A Dask worker cannot unpickle transform: {one_line(error)}. Install what it needs on every worker, "
-                "or send its module with client.upload_file."
-            ) from error
+        recipes, decoder = unpickle_on_worker(recipe)
         specs = [source.spec for source in recipes]
         needs_gpu = any(spec.transforms_on_gpu for spec in specs)
         # The GPUs of the rank's own machine are for training, unless the user insists.

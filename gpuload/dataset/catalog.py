@@ -8,6 +8,7 @@ from itertools import compress
 import pyarrow as pa
 
 from gpuload.dataset import partitions, pruning
+from gpuload.dataset.clustering import find_clustered_columns
 from gpuload.dataset.counting import count_selected_rows
 from gpuload.dataset.filters import Filter
 from gpuload.dataset.index import SampleCounts, ShardIndex
@@ -23,6 +24,7 @@ from gpuload.errors import Error, OptionError
 from gpuload.parquet.footer import Footer
 from gpuload.parquet.row_group import DatasetView
 from gpuload.parquet.selection import Selection
+from gpuload.plan.class_mix import ClassRanges
 from gpuload.storage.access import Location
 from gpuload.storage.files import File
 from gpuload.storage.listing import FileSelection, list_files
@@ -42,6 +44,7 @@ class Catalog:
         runner: FileRunner,
     ) -> None:
         self.source, self.runner = source, runner  # `self.source` stays in the user's order
+        self.file_choice = file_choice
         source = sorted(source, key=lambda location: natural_sort_key(location.path))
         self._index_file = index_file = index and IndexFile(index, source, file_choice)
         if not (listing := index_file and index_file.listing()):
@@ -81,6 +84,15 @@ class Catalog:
             counts = count()
             self._index_file.add_sample_counts(keys[0], counts)
         return counts
+
+    def clustered_columns(self, subset: SubsetSpec, index: ShardIndex, runner: FileRunner) -> dict[str, ClassRanges]:
+        """Return the columns that a subset's rows are clustered by, from the index file or else from the footers."""
+        if not self._index_file or not (keys := self._keys(subset)):
+            return find_clustered_columns(index, runner)
+        if (columns := self._index_file.clustered_columns(keys[0])) is None:
+            columns = find_clustered_columns(index, runner)
+            self._index_file.add_clustered_columns(keys[0], columns)
+        return columns
 
     def upgrade(self, subset: SubsetSpec, index: ShardIndex) -> ShardIndex:
         """Add to `index` what an index file from release 0.1.0 lacks. This reads the footers, but no rows."""

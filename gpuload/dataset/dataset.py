@@ -63,6 +63,7 @@ class Dataset:
     ) -> None:
         self._subset = SubsetSpec(check_filters(filters), key_types=check_partition_types(partition_types))
         file_choice = FileSelection.checked(split, exclude)
+        self._has_store_options = bool(storage_options) or filesystem is not None
         access, cluster = StoreOpener(storage_options, filesystem), None
         if client is not None:
             from gpuload.cluster.connection import Cluster

@@ -25,8 +25,8 @@ class Filter:
     """A pyarrow expression, or lists of terms. A row passes those if it passes every term of at least one list."""
 
     def __init__(self, option: object) -> None:
-        self._term_lists = [] if isinstance(option, pc.Expression) else _parse_term_lists(option)
-        self._unbound = _to_expression(self._term_lists, None) if self._term_lists else option
+        self.term_lists = [] if isinstance(option, pc.Expression) else _parse_term_lists(option)
+        self._unbound = _to_expression(self.term_lists, None) if self.term_lists else option
         try:
             # The key that release 0.1.0 stored counts under. It can change with the release of pyarrow.
             self.legacy_key = hashlib.sha256(pickle.dumps(self._unbound, 4)).hexdigest()
@@ -36,14 +36,14 @@ class Filter:
     @functools.cached_property
     def key(self) -> str:
         """What identifies the filter in an index file."""
-        if self._term_lists:
-            return filter_keys.key_of_terms(self._term_lists)
+        if self.term_lists:
+            return filter_keys.key_of_terms(self.term_lists)
         return filter_keys.key_of_expression(self._unbound)
 
     def bind(self, schema: pa.Schema) -> tuple[pc.Expression, list[str]]:
         """Check the filter against `schema`. Return its expression, and the columns that it reads."""
         fields = Fields(schema)
-        expression = _to_expression(self._term_lists, fields) if self._term_lists else self._unbound
+        expression = _to_expression(self.term_lists, fields) if self.term_lists else self._unbound
         try:
             result_type = evaluate(expression, schema.empty_table()).type
         except pa.ArrowException as error:
@@ -68,8 +68,8 @@ class Filter:
         and that schema, or None if they do not fit each other.
         """
         types, expression = dict(key_types), self._unbound
-        if self._term_lists:
-            on_keys = [[term for term in terms if term.name in key_types] for terms in self._term_lists]
+        if self.term_lists:
+            on_keys = [[term for term in terms if term.name in key_types] for terms in self.term_lists]
             try:
                 expression = _to_expression(on_keys, Fields(pa.schema(key_types)))
             except OptionTypeError:

@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from gpuload.dataset import index_format
 from gpuload.dataset.index import SampleCounts, ShardIndex
-from gpuload.dataset.index_format import FORMAT, INDEXES, SAMPLE_COUNTS, VERSION, Record
+from gpuload.dataset.index_format import CLUSTERS, FORMAT, INDEXES, SAMPLE_COUNTS, VERSION, Record
 from gpuload.errors import DataError, Error, OptionError, warn
 from gpuload.parquet.selection import Selection
+from gpuload.plan.class_mix import ClassRanges
 from gpuload.storage.access import Location
 from gpuload.storage.files import File
 from gpuload.storage.listing import FileSelection, Listing
@@ -62,6 +63,15 @@ class IndexFile:
 
     def add_sample_counts(self, key: str, counts: SampleCounts) -> None:
         self._add(SAMPLE_COUNTS, {key: index_format.encode_sample_counts(counts)})
+
+    def clustered_columns(self, key: str) -> dict[str, ClassRanges] | None:
+        record = self._find(CLUSTERS, [key])
+        return index_format.decode_clusters(record) if record else None
+
+    def add_clustered_columns(self, key: str, columns: Mapping[str, ClassRanges]) -> None:
+        with suppress(Error):  # a read-only file serves as it is, since this is soon found again
+            if self._refresh():
+                self._merge_and_write(CLUSTERS, {key: index_format.encode_clusters(columns)})
 
     def _find(self, section: str, keys: Sequence[str]) -> Record | None:
         # On a miss, read the file again, since another process may have counted meanwhile.

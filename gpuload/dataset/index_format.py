@@ -15,12 +15,13 @@ from gpuload.columns.paths import ColumnPath
 from gpuload.columns.table_info import TableInfo
 from gpuload.dataset.index import SampleCounts, ShardIndex
 from gpuload.parquet.selection import Selection
+from gpuload.plan.class_mix import ClassRanges
 from gpuload.storage.access import Location
 from gpuload.storage.files import File
 from gpuload.storage.listing import Listing
 
 FORMAT, VERSION = "gpuload-index", 1
-INDEXES, SAMPLE_COUNTS = "choices", "cuts"  # the two sections, in which records lie under their keys
+INDEXES, SAMPLE_COUNTS, CLUSTERS = "choices", "cuts", "clusters"  # the sections, in which records lie under their keys
 
 Record = dict[str, Any]
 
@@ -121,6 +122,32 @@ def decode_sample_counts(record: Record) -> SampleCounts:
         dropped=record["dropped"],
         details=arrays,
     )
+
+
+def encode_clusters(columns: Mapping[str, ClassRanges]) -> Record:
+    return {
+        "columns": {
+            name: {
+                "lows": one.lows.tolist(),
+                "highs": one.highs.tolist(),
+                "rows": one.rows.tolist(),
+                "total": one.total_rows,
+            }
+            for name, one in columns.items()
+        }
+    }
+
+
+def decode_clusters(record: Record) -> dict[str, ClassRanges]:
+    return {
+        name: ClassRanges(
+            lows=np.array(one["lows"], np.int64),
+            highs=np.array(one["highs"], np.int64),
+            rows=np.array(one["rows"], np.int64),
+            total_rows=one["total"],
+        )
+        for name, one in record["columns"].items()
+    }
 
 
 def _by_column(pairs: list[Any]) -> dict[ColumnPath, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuload.storage.files import File
 from gpuload.threads import thread_imap, thread_map
+from gpuload.transform.pickling import pickle_for_workers, unpickle_on_worker
 from gpuload.transform.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class FileRunner:
     ) -> Iterator[T]:
         results: Iterable[T]
         if self.cluster:
-            task = functools.partial(_dask_task, function, requests)
+            task = functools.partial(_dask_task, pickle_for_workers(function), requests)
             batches = (jobs[start : start + jobs_per_task] for start in range(0, len(jobs), jobs_per_task))
             results = (result for batch in self.cluster.map(name, task, batches) for result in batch)
         else:
@@ -62,8 +63,8 @@ class FileRunner:
         return iter(results)
 
 
-def _dask_task(function: Callable[[Any], T], requests: int, jobs: Sequence[Any]) -> list[T]:
-    return thread_map("gpuload-task", _thread_count(jobs, requests), function, jobs)
+def _dask_task(pickled_function: bytes, requests: int, jobs: Sequence[Any]) -> list[Any]:
+    return thread_map("gpuload-task", _thread_count(jobs, requests), unpickle_on_worker(pickled_function), jobs)
 
 
 def _thread_count(jobs: Sequence[Any], requests: int) -> int:

@@ -39,6 +39,7 @@ class MappedSubset(NamedTuple):
     steps: tuple[BoundTransform, ...]
     schema: pa.Schema  # that they leave
     subset: "SubsetSpec"
+    digest: str | None = None  # of the transforms as they were when they chose the rows; None without a version
 
     def condition(self) -> MappedCondition:
         selection = self.subset.selection(self.schema)
@@ -58,7 +59,7 @@ class SubsetSpec:
 
         It has no key if its rows depend on a transform that has no version.
         """
-        if not all(part.condition().transform.is_versioned for part in self.mapped):
+        if not all(part.digest for part in self.mapped):
             return []
         return list(dict.fromkeys(self._key(operator.attrgetter(name)) for name in ("key", "legacy_key")))
 
@@ -70,7 +71,7 @@ class SubsetSpec:
         ]
         if self.key_types:
             parts.append([(key, str(arrow_type)) for key, arrow_type in self.key_types])
-        parts += [[part.condition().transform.digest(), part.subset._key(key_of)] for part in self.mapped]
+        parts += [[part.digest, part.subset._key(key_of)] for part in self.mapped]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def selection(self, schema: pa.Schema) -> Selection:
@@ -115,7 +116,10 @@ class SubsetSpec:
         return self, SubsetSpec()
 
     def _with_mapped(self, table: MappedTable, subset: "SubsetSpec") -> "SubsetSpec":
-        return replace(self, mapped=(*self.mapped, MappedSubset(table.steps, table.info.schema, subset)))
+        part = MappedSubset(table.steps, table.info.schema, subset)
+        if (transform := part.condition().transform).is_versioned:
+            part = part._replace(digest=transform.digest())
+        return replace(self, mapped=(*self.mapped, part))
 
     def _split(self, schema: pa.Schema, key: object, fractions: Sequence[object], seed: int) -> list["SubsetSpec"]:
         path, key_type = Fields(schema).find(key)

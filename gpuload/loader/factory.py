@@ -10,6 +10,7 @@ from gpuload.cache.base import Cache, cached_load
 from gpuload.cache.folder import FolderCache
 from gpuload.cache.keys import recipe_key
 from gpuload.cache.memory import MemoryCache
+from gpuload.dataset.runner import FileRunner
 from gpuload.decode.base import FETCH_THREADS, DecodeResources
 from gpuload.decode.choose import can_use_cudf
 from gpuload.decode.load import LoadRecipe, make_load
@@ -17,6 +18,7 @@ from gpuload.device.base import Device
 from gpuload.device.choose import open_device, why_staged
 from gpuload.digests import json_digest
 from gpuload.loader import ranks
+from gpuload.loader.auto_window import AutoWindow, UnmixedLabel
 from gpuload.loader.options import Options
 from gpuload.loader.progress import TransformMeter
 from gpuload.loader.sources import Sources
@@ -60,6 +62,20 @@ class PipelineFactory:
         world_size = world_size or ranks.world_size(options.world_size)
         return Stepping(self.sources.epoch_samples, options.batch_size, world_size, options.drop_last, options.pad_last)
 
+    @functools.cached_property
+    def auto_window(self) -> AutoWindow:
+        return AutoWindow(self.sources, FileRunner(self.cluster))
+
+    def fresh_orders(self, world_size: int) -> EpochOrders:
+        """Return the orders of a loader that has no saved state."""
+        order = self.options.order
+        auto_window = self.auto_window.samples if order.shuffles_in_auto_window else None
+        return order.fresh(self.sources.size, world_size, auto_window)
+
+    def unmixed_label(self, orders: EpochOrders) -> UnmixedLabel | None:
+        """Judge the default shuffle. A window that the user has given is their choice."""
+        return self.auto_window.unmixed_label(orders.first) if self.options.order.shuffles_in_auto_window else None
+
     @property
     def reads_across_passes(self) -> bool:
         """Whether a pipeline may read into the next pass. Between two passes, a transform may be changed."""
@@ -74,13 +90,15 @@ class PipelineFactory:
         if location == "device":
             location = "host" if config.gpu is None or why_staged(config.gpu) else f"cuda:{config.gpu}"
         by_source = [source.spec.transform.function_digests() for source in sources]
-        digest = json_digest(by_source) if any(by_source) else None
+        # Blocks also say where their samples start, which may depend on a transform that gives no delivered column.
+        counted = [[source.spec.counted.digest()] if source.spec.counted else [] for source in sources]
+        digest = json_digest([by_source, counted]) if any([*by_source, *counted]) else None
         if existing and (existing.location, existing.transform_digest, existing.pid) == (location, digest, os.getpid()):
             return existing
         if options.caches_in_folder:
             recipes = [
-                recipe_key(source.spec, source.index.kind.cache_key(), digests)
-                for source, digests in zip(sources, by_source, strict=True)
+                recipe_key(source.spec, [*source.index.kind.cache_key(), *counted_by], digests)
+                for source, digests, counted_by in zip(sources, by_source, counted, strict=True)
             ]
             return FolderCache(location, recipes, [source.index.rows.files for source in sources], digest)
         return MemoryCache(location, digest)

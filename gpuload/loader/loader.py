@@ -39,7 +39,8 @@ class Loader:
         shuffle: True, False or "local", which keeps each shard in its lane in every epoch. By default False,
             or what a loaded state says.
         seed: by default 0, or what a loaded state says.
-        shuffle_window: samples (an int) or decoded bytes ("512MB") mixed at a time in a lane.
+        shuffle_window: samples (an int) or decoded bytes ("512MB") mixed at a time in a lane. "auto" grows
+            for rows that are clustered by a column, and refuses to start if it cannot mix the classes of a label.
         lanes: by default the world size. Set it to get the same global batches at any world size.
         rank: by default from torch.distributed, else RANK, else 0.
         world_size: by default from torch.distributed, else WORLD_SIZE, else 1.

@@ -13,7 +13,7 @@ from gpuload.cache.memory import MemoryCache
 from gpuload.checks import format_bytes
 from gpuload.columns.outputs import SampleNumberOutput
 from gpuload.device.choose import find_device, is_out_of_memory
-from gpuload.errors import Error, MemoryLimitError, OptionError, UsageError, warn
+from gpuload.errors import DataError, Error, MemoryLimitError, OptionError, UsageError, warn
 from gpuload.finalizers import wait_for_dropped
 from gpuload.loader import ranks, torch_workers
 from gpuload.loader.advice import device_warnings, order_warnings
@@ -120,6 +120,7 @@ class Passes:
             raise _repeated_rows_error(workers)
         rank = ranks.rank(options.rank, stepping.world_size)
         config = PassConfig(stepping, self._orders(stepping), rank, find_device(options.device))
+        self._check_labels_are_mixed(config)
         previous, run = self._running_pass(), _RunningPass(self.cursor.begin(stepping, config.orders), config)
         if workers and self._began_in_pid != os.getpid():
             self._check_first_pass_in_worker(run)
@@ -262,10 +263,22 @@ class Passes:
         )
 
     def _orders(self, stepping: Stepping) -> EpochOrders:
-        order, extent, size = self._factory.options.order, self._factory.sources.size, stepping.world_size
         if state := self._restored_state:
-            return order.restored(extent, state.order, state.mark.place.epoch)
-        return order.fresh(extent, size)
+            return self._factory.options.order.restored(self._factory.sources.size, state.order, state.mark.place.epoch)
+        return self._factory.fresh_orders(stepping.world_size)
+
+    def _check_labels_are_mixed(self, config: PassConfig) -> None:
+        """This cannot be done when the loader is made, since a saved state or the world size may come later."""
+        factory, state = self._factory, self._restored_state
+        if state:
+            # A run that has begun goes on as it was. But a job may save a state, be refused, and restart from that.
+            has_begun = state.mark.place != EpochPosition(0, 0)
+            if has_begun or state.order != factory.fresh_orders(config.stepping.world_size).first:
+                return
+        if label := factory.unmixed_label(config.orders):
+            if factory.sources.kind.samples_are_rows:
+                raise DataError(label.message)
+            self._warn_once(label.message)  # series have to be stored in order, so there is no command to offer
 
     def _end_run(self) -> None:
         run, self._run, self._kept_run = self._running_pass(), None, None

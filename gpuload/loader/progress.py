@@ -62,16 +62,18 @@ class TransformMeter:
             thread.join()
 
     def _show(self, finished: threading.Event) -> None:
-        if finished.wait(_REFRESH_SECONDS):
+        if finished.wait(progress.QUIET_SECONDS):
             return
         name = "transform, for the first batch (gpuload.prepare would run it only once)"
-        with progress.progress_bar(None, None, name, " rows") as bar:
-            while True:
-                bar.total = self._needed or None
-                bar.update(min(self._needed, max(self._returned, self._loaded)) - bar.n)
-                if finished.is_set():
-                    return
+        with progress.progress_bar(None, self._needed, name, " rows", initial=self._done, delay=0) as bar:
+            while not finished.is_set():
                 finished.wait(_REFRESH_SECONDS)
+                bar.total = self._needed
+                bar.update(self._done - bar.n)
+
+    @property
+    def _done(self) -> int:
+        return min(self._needed, max(self._returned, self._loaded))
 
     def _load(self, load: Load, slices: Sequence[SampleSlice], context: LoadContext) -> list[LoadedSlice]:
         loaded = load(slices, context)

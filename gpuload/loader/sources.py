@@ -241,9 +241,9 @@ class _SourceResolver:
             / samples,  # filters drop rows after they are decoded
         )
         transform = TransformChain.giving((column.path[0] for one in blocks.outputs for column in one.inputs), steps)
-        for step in transform.steps:
-            options.check_can_run(step)
         counted = TransformChain.giving(sorted(kind.counted_columns()), steps[: len(maps)])
+        for step in (*transform.steps, *counted.steps):
+            options.check_can_run(step)
         spec = DecodeSpec(blocks, rows.view, transform, counted).with_timestamp_units()
         return ResolvedSource(index, spec, batches, info.schema, ShardSizes(index, spec, info, batches.block_bytes))
 

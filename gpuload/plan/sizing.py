@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpuload.errors import StateError
 from gpuload.plan.order import MAX_SAMPLES, Order, Shuffle
 
-# The default window holds this many average shards, within these limits.
+# The default window holds this many average shards, within these limits. For clustered rows it grows to the upper one.
 _AUTO_SHARDS, _AUTO_MIN_BYTES, _AUTO_MAX_BYTES = 8, 256 * 10**6, 2 * 10**9
 
 
@@ -29,6 +29,16 @@ class DatasetSize(NamedTuple):
         return self.samples_in(window) if isinstance(window, Bytes) else min(window, MAX_SAMPLES)
 
 
+def usual_auto_window(size: DatasetSize) -> int:
+    """Return the default window in samples, for rows that are not clustered."""
+    window = -(-_AUTO_SHARDS * size.samples // size.shards)
+    return min(max(window, size.samples_in(_AUTO_MIN_BYTES)), largest_auto_window(size))
+
+
+def largest_auto_window(size: DatasetSize) -> int:
+    return size.samples_in(_AUTO_MAX_BYTES)
+
+
 class EpochOrders(NamedTuple):
     """The order of each epoch: `first` up to and including epoch `until`, and `later` after it."""
 
@@ -49,9 +59,14 @@ class OrderOptions:
     lanes: int | None
     window: int | None
 
-    def fresh(self, size: DatasetSize, world_size: int) -> EpochOrders:
-        """Return the orders of a loader that has no saved state."""
-        order = Order(self.shuffle or False, self.seed or 0, *self._lanes_and_window(size, world_size))
+    @property
+    def shuffles_in_auto_window(self) -> bool:
+        return bool(self.shuffle) and self.window is None
+
+    def fresh(self, size: DatasetSize, world_size: int, auto_window: int | None = None) -> EpochOrders:
+        """Return the orders of a loader that has no saved state. `auto_window` replaces the usual default."""
+        lanes, window = self._lanes_and_window(size, world_size, auto_window or usual_auto_window(size))
+        order = Order(self.shuffle or False, self.seed or 0, lanes, window)
         return EpochOrders(order, 0, order)
 
     def restored(self, size: DatasetSize, saved: Order, epoch: int) -> EpochOrders:
@@ -84,10 +99,9 @@ class OrderOptions:
                     f"repeating some samples and losing others. Pass {name}={in_state}, or leave it out."
                 )
 
-    def _lanes_and_window(self, size: DatasetSize, world_size: int) -> tuple[int, int]:
+    def _lanes_and_window(self, size: DatasetSize, world_size: int, auto_window: int) -> tuple[int, int]:
         if self.window is None:
-            window = -(-_AUTO_SHARDS * size.samples // size.shards)
-            window = min(max(window, size.samples_in(_AUTO_MIN_BYTES)), size.samples_in(_AUTO_MAX_BYTES))
+            window = auto_window
             if self.lanes:
                 window = max(window // self.lanes, min(size.largest_shard, window))
         else:

@@ -70,7 +70,7 @@ def call_transform(transform: BoundTransform, table: Any, where: object) -> Any:
         raise OptionTypeError(
             f"transform must return a {expected} or a dict of columns; it gave {type(result).__name__} for {where}."
         )
-    result_rows = _rows_in_dict(result, where) if isinstance(result, dict) else len(result)
+    result_rows = _rows_in_dict(result, where) if type(result) is dict else len(result)
     if result_rows != rows and transform.keeps_rows:
         if transform.passthrough:
             reason = "With passthrough=True it must keep every row, since its results go beside the other columns."
@@ -155,9 +155,10 @@ def _result_column(transform: BoundTransform, values: Any, name: str, where: obj
     if is_untyped(column.type) or not len(column):
         with suppress(pa.ArrowException):
             return column.cast(expected) if len(column) else pa.nulls(0, expected)
+    example = "pyarrow.list_(...)" if pa.types.is_fixed_size_list(expected) else "..."
     raise DataError(
         f"transform gave column {name!r} as {str(expected)!r} for the first rows, but as {str(column.type)!r} for "
-        f"{where}. Name its type: Transform(fn, schema={{{name!r}: ...}})."
+        f"{where}. Name its type: Transform(fn, schema={{{name!r}: {example}}})."
     )
 
 

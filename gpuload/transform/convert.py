@@ -56,7 +56,9 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _combine_chunks(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if not isinstance(values, pa.ChunkedArray):
+        return values
+    return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()  # which would copy even one
 
 
 def _normalise_dictionary(column: pa.Array) -> pa.Array:

@@ -39,14 +39,14 @@ def _to_series(pandas: Any, column: pa.ChunkedArray) -> Any:
 
 
 def column_names(table: Any) -> list[str]:
-    if isinstance(table, dict):
+    if type(table) is dict:
         return list(table)
     return list(table.column_names if isinstance(table, pa.Table) else table.columns)
 
 
 def is_reordered(frame: Any) -> bool:
     """Say whether a frame's index still has the rows' numbers, but out of order. A reset index shows nothing."""
-    if isinstance(frame, dict):
+    if type(frame) is dict:
         return any(map(is_reordered, frame.values()))
     if not hasattr(getattr(frame, "index", None), "nlevels"):  # it is neither a frame nor a Series
         return False

@@ -8,8 +8,10 @@ QUIET_SECONDS = 5.0  # work that takes less shows nothing
 _LOG_SECONDS = 30.0  # between updates that do not go to a terminal, since a log keeps them all
 
 
-def progress_bar(items: Iterable[Any] | None, total: int | None, name: str, unit: str = " files") -> Any:
-    """Return a bar on stderr, which appears only once the work has taken a while."""
+def progress_bar(
+    items: Iterable[Any] | None, total: int | None, name: str, unit: str = " files", **options: Any
+) -> Any:
+    """Return a bar on stderr, which appears only once the work has taken a while. `options` are tqdm's."""
     from tqdm import tqdm
 
     is_terminal = bool(sys.stderr and sys.stderr.isatty())
@@ -21,8 +23,8 @@ def progress_bar(items: Iterable[Any] | None, total: int | None, name: str, unit
         file=sys.stderr,
         disable=not sys.stderr,
         leave=not is_terminal,
-        delay=QUIET_SECONDS,
         mininterval=0.1 if is_terminal else _LOG_SECONDS,
         miniters=0,
         smoothing=0,
+        **{"delay": QUIET_SECONDS} | options,
     )

@@ -9,6 +9,7 @@ import threading
 import traceback
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 import gpuload as gl
@@ -17,6 +18,7 @@ from gpuload.parquet.footer import Footer
 from gpuload.selftest import every_kind, samples
 from gpuload.selftest.loaders import to_comparable
 from tests.bucket import Bucket
+from tests.loader.test_auto_window import SORTED, write_large
 from tests.support import eventually, flat, global_batches, ids, python, ranks, refused, run, write, write_shards
 
 pytestmark = pytest.mark.slow
@@ -245,6 +247,32 @@ def test_a_worker_s_exception_arrives_with_its_traceback(tmp_path, client):
     with refused(ValueError, "(?s)Column 'x' has nulls in row group 0.*on the Dask worker at tcp") as caught:
         list(loader)
     assert "feeder.py" in "".join(traceback.format_tb(caught.tb))
+
+
+def test_a_mapped_data_set_is_counted_filtered_and_fed_by_the_workers(data, client):
+    rank = os.getpid()
+
+    def tokenise(table):
+        return {
+            "tokens": [[row] * (row % 4) for row in table["id"].to_pylist()],
+            "here": [int(os.getpid() == rank)] * len(table),
+        }
+
+    mapped = gl.Dataset(data, client=client).map(tokenise, passthrough=True)
+    mapped = mapped.filter(pc.list_value_length(pc.field("tokens")) > 0)
+    sources = {
+        "a": (gl.Packed(mapped, "tokens", 3), 1),
+        "b": (gl.Packed(mapped.filter(("id", ">", 99)), "tokens", 3), 0),
+    }
+    with gl.Loader(gl.Mix(sources), 100, client=client) as loader:
+        assert next(iter(loader))["tokens"].ravel().tolist() == [row for row in range(103) for _ in range(row % 4)]
+    assert (len(mapped), mapped.vocabulary("here")) == (77, [0])
+
+
+def test_the_workers_read_the_footers_that_show_a_sorted_label(client, tmp_path):
+    path = write_large(tmp_path / "a.parquet", {"label": SORTED})
+    with refused(ValueError, "stored in order of the label"):
+        next(iter(gl.Loader(path, 10, columns=["label"], shuffle=True, client=client)))
 
 
 def test_a_transform_that_cannot_travel_is_an_error(data, client, tmp_path, monkeypatch):

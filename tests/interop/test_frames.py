@@ -64,11 +64,11 @@ def test_a_stored_index_stays_a_column_and_types_hold_from_call_to_call(tmp_path
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda frame: frame[frame["id"] > 0], "To drop rows, give Dataset filters="),
+        (lambda frame: frame[frame["id"] > 0], "To drop rows, use Dataset.filter"),
         (lambda frame: frame.sort_values("x"), "in another order"),
         (lambda frame: frame.groupby(frame["x"] > 2).apply(lambda own: own), "in another order"),
         (lambda frame: frame.iloc[[0, 0, 2]], "in another order"),
-        (lambda frame: frame["x"], "must return a pandas.DataFrame; it gave Series"),
+        (lambda frame: frame["x"], "must return a pandas.DataFrame or a dict of columns; it gave Series"),
         (lambda frame: pd.DataFrame(frame.to_numpy()), "name its columns by strings"),
         (lambda frame: frame.assign(y=[1, "a", 2]), "values in column 'y' for row group 0 .* do not convert"),
     ],

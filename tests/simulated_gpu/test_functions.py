@@ -35,6 +35,19 @@ def test_a_frame_spans_many_row_groups_and_stays_on_the_gpu(machine, data):
     assert (sizes[0], loader.stats().decoders) == (103, {"id": ["cudf"], "twice": ["cudf"]})
 
 
+def test_maps_of_frames_chain_through_the_host_and_pass_columns_through(machine, data):
+    loader = gl.Loader(gl.Dataset(data).map(framed(), passthrough=True).map(framed()), 10)
+    assert twice(loader) == list(range(0, 206, 2))
+    assert "from several transforms" in loader.stats().decoders["twice"][0]
+
+
+def test_in_a_mix_cudf_decodes_the_sources_that_have_no_transform_on_the_host(machine, data):
+    negated = gl.Dataset(data).map(lambda table: {"id": -table["id"].to_numpy()})
+    loader = gl.Loader(gl.Mix({"a": (negated, 1), "b": (data, 1)}), 10)
+    assert flat(ids(loader)) == flat([-row, row] for row in range(103))
+    assert [decoder.partition(":")[0] for decoder in loader.stats().decoders["id"]] == ["arrow", "cudf"]
+
+
 def test_other_types_make_the_round_trip_through_arrow(machine, tmp_path):
     path = write(tmp_path, {"when": pa.array([5, 6], pa.timestamp("ms"))})
     loader = gl.Loader(path, 2, transform=framed(reads=["id", "when"], when=pa.timestamp("ms")))

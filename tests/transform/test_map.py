@@ -111,6 +111,15 @@ def test_a_dict_may_hold_lists_arrays_and_tensors(data):
     assert (batch["ragged"].values.tolist(), batch["words"]) == ([0, 0, 1], ["w"] * 3)
 
 
+def test_matrices_of_varying_width_become_lists_once_their_type_is_named(data):
+    def function(table):
+        return {"ones": np.ones((len(table), 1 + (table["id"][0].as_py() >= 350)), int)}
+
+    with refused(ValueError, r"schema=\{'ones': pyarrow.list_"):
+        list(gl.Loader(data.map(function), 400))
+    assert gl.Packed(data.map(function, schema={"ones": pa.list_(pa.int8())}), "ones", 1).tokens == 450
+
+
 @pytest.mark.parametrize(
     ("result", "options", "message"),
     [
@@ -244,6 +253,17 @@ def test_a_folder_cache_tells_chains_apart(data, tmp_path):
         gl.Loader(data.map(tokenise), 1, cache=tmp_path / "cache")
 
 
+def test_a_folder_cache_follows_a_function_that_only_divides_the_series(data, tmp_path):
+    def inner(cut):  # these differ in where a series ends, and agree in every count
+        def function(table):
+            return {"user": np.searchsorted([10, cut, 40], table["id"].to_numpy(), "right")}
+
+        return gl.Windows(data.map(function, reads=["id"], passthrough=True, version=1), 2, by="user")
+
+    for cut in 20, 30:
+        assert column(inner(cut), "id", cache=tmp_path / "cache") == column(inner(cut), "id")
+
+
 def test_a_map_and_the_loader_s_transform_share_a_folder_cache(data, tmp_path):
     transform = gl.Transform(tokenise, version=1)
     list(gl.Loader(data, 400, transform=transform, cache=tmp_path / "cache"))
@@ -316,6 +336,7 @@ def test_a_reader_can_run_a_function_that_drops_and_adds_rows(data):
 
 
 def test_a_slow_transform_shows_its_progress_and_stats_point_to_prepare(data, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 500)
     list(gl.Loader(data.map(tokenise), 400, shuffle=True))
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0.01)
