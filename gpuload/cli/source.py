@@ -59,11 +59,12 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def open_dataset(args: argparse.Namespace, index: str | None) -> Dataset:
+def open_dataset(args: argparse.Namespace, index: str | None, paths: list[str] | None = None) -> Dataset:
+    """Open the data set that the arguments name, or with their options the one at `paths`."""
     token = progress_hook.set(progress_bar)
     try:
         return Dataset(
-            args.path,
+            paths or args.path,
             split=args.split,
             exclude=args.exclude,
             filters=list(map(_parse_filter, args.filter)),

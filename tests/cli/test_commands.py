@@ -6,6 +6,7 @@ import os
 import pty
 import struct
 import subprocess
+import sys
 import termios
 
 import numpy as np
@@ -60,8 +61,8 @@ def test_inspect_says_what_a_loader_will_do(cli, by_label):
 
 
 def test_the_fix_that_inspect_gives_for_sorted_data_silences_its_warning(cli, by_label):
-    assert "shuffle_window=3200" in cli("inspect", by_label, "--shuffle-window", 400, "--columns", "label", "x")
-    assert "Warning" not in cli("inspect", by_label, "--shuffle-window", 3200, "--columns", "label", "x")
+    assert "shuffle_window=4000" in cli("inspect", by_label, "--shuffle-window", 400, "--columns", "label", "x")
+    assert "Warning" not in cli("inspect", by_label, "--shuffle-window", 4000, "--columns", "label", "x")
     assert "Warning" not in cli("inspect", by_label, "--shuffle-window", 400, "--columns", "x", "id")
     assert "exceeds the window" in cli("inspect", by_label, "--shuffle-window", 50, "--columns", "x")
 
@@ -104,6 +105,14 @@ def test_filters_as_typed(cli, tmp_path, tests, rows):
         (["bench", "--batch-size", "0"], "batch_size must be"),
         (["bench", "--seconds", "0"], "--seconds must be above 0"),
         (["bench", "--columns", "idd"], "Did you mean 'id'"),
+        (["bench", "--transform", "my_file.py"], "--transform takes MODULE:NAME"),
+        (["bench", "--transform", "no_such_module:f"], "cannot import 'no_such_module:f': No module"),
+        (["bench", "--transform", "math:nope"], "has no attribute 'nope'"),
+        (["bench", "--transform", "math:pi"], "must name a function or a Transform"),
+        (["bench", "--windows"], "need a --length"),
+        (["bench", "--windows", "--packed", "id"], "Pass only one"),
+        (["bench", "--by", "id"], "Pass --windows too"),
+        (["bench", "--mix", "1", "2"], "a weight for each"),
     ],
 )
 def test_a_mistake_is_one_line(cli, data, args, message):
@@ -118,6 +127,28 @@ def test_bench_runs_one_epoch_and_names_a_stage(cli, by_label, more):
     assert report["rows_per_second"] == 4000 / report["seconds"]
     assert report["slowest_stage"] in report["stats"]["busy"]
     assert "7.5% of an epoch" in cli("bench", by_label, "--batch-size", 300, "--seconds", 1e-9, *more)
+
+
+def test_bench_times_a_transform_and_every_kind_of_sample(cli, by_label, tmp_path, monkeypatch):
+    (tmp_path / "my_bench_file.py").write_text("def pairs(table):\n    return {'pair': [[1, 2]] * len(table)}\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    other = write_at(tmp_path / "other.parquet", {"tokens": [[1] * 10] * 10})
+    mapped = ["--transform", "my_bench_file:pairs"]
+    for args, count, unit in [
+        ([*mapped, "--stack"], 4000, "rows"),
+        ([*mapped, "--packed", "pair", "--length", 8], 1000, "sequences"),
+        (
+            ["--windows", "--length", 10, "--stride", 5, "--by", "label", "--time", "id", "--columns", "x"],
+            796,
+            "windows",
+        ),
+        ([other, "--mix", 3, 1, "--packed", "tokens", "--length", 10], 1210, "sequences"),
+    ]:
+        report = cli("bench", by_label, *args, "--json")
+        assert (report["rows"], report["stats"]["samples"], report["unit"]) == (count, count, unit)
+        assert ("transform" in report["stats"]["busy"]) == (args[:2] == mapped)
+    assert "sequences/s" in cli("bench", by_label, "--packed", "tokens", "--length", 10)
 
 
 def test_index_writes_what_a_dataset_then_uses(cli, tmp_path):
