@@ -49,10 +49,10 @@ def measure_peers(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
         return
     seconds = _race(["prepare_shuffle", "dask_shuffle"], folder, repeats, _column_sums(folder))
     yield _ratio("clicks: shuffle, over dask.dataframe's", *seconds, at_most=1)
-    with tempfile.TemporaryDirectory() as one_file:  # all the files would take `datasets` many minutes
-        shutil.copy(min(folder.glob("*.parquet")), one_file)
-        seconds = _race(["prepare_shuffle", "datasets_shuffle"], Path(one_file), repeats, _column_sums(Path(one_file)))
-    yield _ratio("clicks, one file: shuffle, over datasets'", *seconds, at_most=1)
+    with tempfile.TemporaryDirectory() as head:  # `datasets` takes minutes for a million rows of this many columns
+        pq.write_table(pq.ParquetFile(min(folder.glob("*.parquet"))).read_row_group(0), Path(head, "a.parquet"))
+        seconds = _race(["prepare_shuffle", "datasets_shuffle"], Path(head), repeats, _column_sums(Path(head)))
+    yield _ratio("clicks, one row group: shuffle, over datasets'", *seconds, at_most=1)
 
 
 def measure_growth(name: str, folder: Path, repeats: int) -> Iterator[Figure]:

@@ -68,6 +68,7 @@ def _add_bench(commands: Any) -> None:
         epilog="example: gpuload bench clicks/ --batch-size 8192 --stack",
     )
     _add_loader_arguments(command)
+    bench.add_arguments(command)
     command.add_argument("--batch-size", type=int, default=1024, metavar="N", help="default: %(default)s")
     command.add_argument("--seconds", type=float, default=20, help="stop early after these (default: %(default)s)")
     command.add_argument("--stack", action="store_true", help="deliver the numbers of each type as one Stack")
