@@ -59,7 +59,7 @@ def test_the_reference_has_every_public_name_with_its_true_signature():
     assert {*gl.__all__, *members, "cluster.launch"} - set(given) == set()
     for name in filter(given.get, given):
         found = inspect.signature(operator.attrgetter(name)(gl)).parameters.values()
-        bare = [
-            own.replace(annotation=own.empty) for own in found if own.name != "self" and own.kind != own.VAR_KEYWORD
-        ]
+        is_shown = "**" in given[name]  # some methods take other keywords only to refuse them helpfully
+        kept = (own for own in found if own.name != "self" and (is_shown or own.kind != own.VAR_KEYWORD))
+        bare = [own.replace(annotation=own.empty) for own in kept]
         assert name + given[name] == name + str(inspect.Signature(bare))

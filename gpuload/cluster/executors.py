@@ -52,7 +52,7 @@ def local_processes(count: int, threads_each: int, initializer: Callable[[], Non
         yield partial(_run_locally, partial(dask.multiprocessing.get, pool=pool, chunksize=1, optimize_graph=False))
     except BrokenExecutor as error:
         raise ClusterError(
-            "A worker process died, or could not load the transform. If memory ran out, call again with fewer "
+            "A worker process died. If memory ran out, call again with fewer "
             f"workers=. With workers=1, the work runs in this process. The pool said: {one_line(error)!r}"
         ) from error
     finally:

@@ -72,9 +72,9 @@ def widen_full_indices(schema: pa.Schema, categories: Categories) -> tuple[pa.Sc
 def restore_types(table: pa.Table, schema: pa.Schema, categories: Categories) -> pa.Table:
     """Convert rows that have travelled back to `schema`. Any further columns are dropped."""
     columns = []
-    for field, column in zip(schema, table.columns, strict=False):
+    for field, column in zip(schema, table.combine_chunks().columns, strict=False):
         try:
-            columns.append(_restore(column.combine_chunks(), field.type, categories.get(field.name)))
+            columns.append(_restore(column.chunk(0), field.type, categories.get(field.name)))
         except pa.ArrowException as error:
             raise DataError(
                 f"Column {field.name!r} cannot be written as {str(field.type)!r} with its rows in their new order. "

@@ -21,9 +21,10 @@ from gpuload.preparing.folders import WORK, TargetFolder, open_folder
 from gpuload.preparing.int96 import exact_view
 from gpuload.preparing.ordering import RowOrder
 from gpuload.preparing.parquet_files import check_writable
+from gpuload.preparing.probe import TransformProbe
 from gpuload.preparing.progress import progress_bar
 from gpuload.preparing.sizes import SizeLimits
-from gpuload.preparing.source import SourceReader, TransformCost, plan_reads
+from gpuload.preparing.source import SourceReader, plan_reads
 from gpuload.preparing.stages import Stages
 from gpuload.preparing.target import StagedFile, TargetState
 from gpuload.preparing.tasks import PrepareJob
@@ -162,10 +163,19 @@ class _Preparation:
         row_bytes = max(1.0, sum(nbytes for path, nbytes in index.info.bytes.items() if path[0] in reads))
         reader = SourceReader(view, chain, LIMITS.batch_rows(rows, row_bytes, bool(chain)), rows)
         slices = plan_reads(index.shards(), reader, LIMITS.task_rows(rows, row_bytes, bool(chain)))
-        job = PrepareJob(self._folder, self._claim.name, reader, _output_schema(table), self._call.order, LIMITS)
-        may_need_processes = chain and slices and not self._cluster and self._workers != 1
-        cost = reader.transform_cost(slices[0][0]) if may_need_processes else TransformCost()
-        with start_workers(job, self._cluster, self._workers, cost) as execute:
+        probe = None
+        if chain and slices and self._workers != 1:
+            probe = TransformProbe.of(chain, reader.first_batch(slices[0][0]))
+        job = PrepareJob(
+            folder=self._folder,
+            claim=self._claim.name,
+            reader=reader,
+            probe=probe,
+            schema=_output_schema(table),
+            order=self._call.order,
+            limits=LIMITS,
+        )
+        with start_workers(job, self._cluster, self._workers) as execute:
             return Stages(job, execute, self._progress).run(slices)
 
 

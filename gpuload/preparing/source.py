@@ -2,10 +2,8 @@
 
 import itertools
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +18,6 @@ from gpuload.transform.chain import TransformChain
 
 # Each slice of a row group has to decode the rows before it too. So row groups are divided only if there are few.
 _ENOUGH_SLICES, _MOST_SLICES_OF_ONE = 32, 16
-_TIMED_ROWS, _TIMED_SECONDS = 32, 0.05
-
-
-class TransformCost(NamedTuple):
-    seconds: float = 0.0  # for all the rows, on one worker
-    cores: float = 1.0  # how many it keeps busy by itself
 
 
 @dataclass(frozen=True)
@@ -49,15 +41,9 @@ class SourceReader:
             elif len(result):
                 yield result, np.arange(first, first + len(result))
 
-    def transform_cost(self, shard: ShardSlice) -> TransformCost:
-        """Estimate this from the first rows of `shard`."""
-        _, _, batch = next(self._stored_batches([shard]))
-        for sample in batch[:_TIMED_ROWS], batch:  # A few rows say little about a quick function.
-            started, cpu_started = time.perf_counter(), time.process_time()
-            self.transform.apply(sample, shard)
-            if (seconds := time.perf_counter() - started) > _TIMED_SECONDS:
-                break
-        return TransformCost(seconds / len(sample) * self.total_rows, (time.process_time() - cpu_started) / seconds)
+    def first_batch(self, shard: ShardSlice) -> pa.RecordBatch:
+        """Return the first rows of `shard`, before the transforms."""
+        return next(self._stored_batches([shard]))[2]
 
     def _stored_batches(self, slices: Sequence[ShardSlice]) -> Iterator[tuple[ShardSlice, int, pa.RecordBatch]]:
         """Yield batches of rows, each after its slice and the number of its first row in the data set."""

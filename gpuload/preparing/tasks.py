@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import pickle
 import threading
 import time
 import uuid
@@ -24,9 +23,11 @@ from gpuload.preparing.folders import WORK, TargetFolder
 from gpuload.preparing.merging import KeyRange
 from gpuload.preparing.ordering import RowOrder
 from gpuload.preparing.parquet_files import encode_file
+from gpuload.preparing.probe import TransformProbe
 from gpuload.preparing.segments import RunSegment
 from gpuload.preparing.sizes import SizeLimits, count_leaves
 from gpuload.preparing.source import SourceReader
+from gpuload.transform.pickling import unpickle_on_worker
 
 Receipt = dict[str, Any]
 
@@ -38,6 +39,7 @@ class PrepareJob:
     folder: TargetFolder
     claim: str
     reader: SourceReader
+    probe: TransformProbe | None  # None if there is no transform, or it is sure to run in the calling process
     schema: pa.Schema  # of the output
     order: RowOrder
     limits: SizeLimits
@@ -135,7 +137,10 @@ _last_job: dict[bytes, PrepareJob] = {}  # Unpickling may load a tokeniser or a 
 def run_pickled_task(pickled_job: bytes, name: str, task: PrepareTask) -> bytes:
     if (job := _last_job.get(pickled_job)) is None:
         forget_job()
-        job = _last_job[pickled_job] = pickle.loads(pickled_job)
+        job = unpickle_on_worker(pickled_job)
+        if job.probe:
+            job.probe.check(job.reader.transform)
+        _last_job[pickled_job] = job
     return run_task(job, name, task)
 
 

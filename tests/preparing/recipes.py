@@ -65,13 +65,13 @@ class Text:
 
 
 class Images:
-    """PNG files in order of class. The window is smaller than a class, as it is for a large data set."""
+    """PNG files in order of class. The window holds only one class, as it may for a large data set."""
 
-    good_loss = 0.2  # guessing gives 2.3
+    good_loss = 0.6  # guessing gives 2.3
 
     def write_raw(self, raw):
         rng = np.random.default_rng(0)
-        patterns = rng.integers(0, 100, (10, 6, 6))
+        patterns = rng.integers(25, 75, (10, 6, 6))
         for label, pattern in enumerate(patterns):
             images = []
             for _ in range(200):
@@ -79,12 +79,12 @@ class Images:
                     file := io.BytesIO(), "PNG"
                 )
                 images.append({"bytes": file.getvalue(), "path": None})
-            write_at(raw / f"train-{label:05}-of-00010.parquet", {"image": images, "label": [label] * 200}, 100)
+            write_at(raw / f"train-{label:05}-of-00010.parquet", {"image": images, "label": [label] * 200})
 
     def prepare(self, raw, path):
         return gl.prepare(raw, path, shuffle=True)
 
-    def job(self, data, batch_size=16, window=100):
+    def job(self, data, batch_size=16, window=200):
         def decode(batch):
             pixels = np.stack([np.asarray(Image.open(io.BytesIO(image))) for image in batch["image"]])
             return torch.from_numpy(pixels).flatten(1) / 50 - 2, batch["label"]

@@ -1,5 +1,6 @@
 """prepare's transform, which may drop and add rows, and the maps of its source."""
 
+import importlib
 import os
 import subprocess
 import threading
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 import pytest
 
 import gpuload as gl
-from gpuload.preparing import workers
+from gpuload.preparing import segments, workers
 from tests.preparing.support import KILL_AFTER_TASKS, receipts, row_groups, start, table_of
 from tests.support import HUNG, alive, eventually, refused, write, write_shards
 
@@ -35,12 +36,12 @@ def test_a_transform_may_drop_rows_and_add_them(tmp_path, tiny_limits, options):
         assert rows == (sorted(expected, key=lambda row: row[1]) if options else expected)
 
 
-def test_rows_that_a_transform_makes_huge_are_not_held_at_once(tmp_path, tiny_limits, ran):
-    segments = []
-    ran.before = lambda name: segments.append(len(list(tmp_path.glob("out/_gpuload_work/read-*.blocks"))))
-    source = write_shards(tmp_path / "in", [20] * 4)
-    prepared = gl.prepare(source, tmp_path / "out", transform=lambda t: {"page": [bytes(1000)] * len(t)})
-    assert max(segments) == 4 > sum(name.startswith("read") for name in ran)
+def test_rows_that_a_transform_makes_huge_are_not_held_at_once(tmp_path, tiny_limits, monkeypatch):
+    held, real = [], segments.write_segment
+    monkeypatch.setattr(segments, "write_segment", lambda *args: held.append(len(args[2])) or real(*args))
+    source = write_shards(tmp_path / "in", [20] * 4)  # one task reads several of these row groups
+    prepared = gl.prepare(source, tmp_path / "out", transform=lambda table: {"page": [bytes(1000)] * len(table)})
+    assert held == [20] * 4
     assert max(map(len, row_groups(prepared))) <= 3
     assert len(prepared) == 80
 
@@ -97,7 +98,7 @@ def test_a_type_that_changes_is_refused(tmp_path, data):
 
 
 def test_a_slow_transform_that_cannot_be_pickled_runs_on_threads(tmp_path, data, monkeypatch):
-    monkeypatch.setattr(workers, "_WORTH_PROCESSES_SECONDS", 0)
+    monkeypatch.setattr(workers, "_is_worth_processes", lambda job, count: count > 1)
     lock = threading.Lock()
     with pytest.warns(gl.LoaderWarning, match="cannot be pickled.*runs on threads"):
         assert len(gl.prepare(data, tmp_path / "out", transform=lambda table: lock and table, workers=2)) == 103
@@ -106,8 +107,10 @@ def test_a_slow_transform_that_cannot_be_pickled_runs_on_threads(tmp_path, data,
 SLOW_SCRIPT = """
 import os, sys, time
 import gpuload as gl
+from gpuload.preparing import workers
 
 print("The script runs.", flush=True)
+workers._WORTH_PROCESSES_SECONDS = 1
 source, target, pids = sys.argv[1:]
 
 def slow(table):
@@ -123,7 +126,7 @@ gl.prepare(source, target, transform=slow, shuffle=True, workers=2)
 def test_a_slow_transform_runs_in_processes_that_need_no_main_guard_and_die_with_the_script(tmp_path):
     (pids := tmp_path / "pids").mkdir()
     (script := tmp_path / "script.py").write_text(KILL_AFTER_TASKS + SLOW_SCRIPT)
-    arguments = write_shards(tmp_path / "in", [4500]), tmp_path / "out", pids
+    arguments = write_shards(tmp_path / "in", [1200]), tmp_path / "out", pids
 
     def run_script(tasks_before_kill):
         process = start(script, tasks_before_kill, *arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
@@ -142,8 +145,21 @@ def test_a_slow_transform_runs_in_processes_that_need_no_main_guard_and_die_with
 
 
 @pytest.mark.slow
+def test_a_value_that_worker_processes_would_not_see_is_an_error(tmp_path, data, monkeypatch):
+    (tmp_path / "my_scaling.py").write_text("SCALE = 1.0\ndef scale(t): return {'x': t['id'].to_numpy() * SCALE}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(workers, "_is_worth_processes", lambda job, count: count > 1)
+    module = importlib.import_module("my_scaling")
+    module.SCALE = 1.1
+    with refused(ValueError, "other results in a worker process"):
+        gl.prepare(data, tmp_path / "out", transform=module.scale, workers=2)
+    prepared = gl.prepare(data, tmp_path / "out", transform=module.scale, workers=1)
+    assert table_of(prepared)["x"].to_pylist() == [1.1 * number for number in range(103)]
+
+
+@pytest.mark.slow
 def test_a_worker_process_that_dies_is_reported(tmp_path, data, monkeypatch):
-    monkeypatch.setattr(workers, "_WORTH_PROCESSES_SECONDS", 0)
+    monkeypatch.setattr(workers, "_is_worth_processes", lambda job, count: count > 1)
     parent = os.getpid()
     with refused(ConnectionError, "A worker process died.*fewer workers="):
         gl.prepare(data, tmp_path / "out", transform=lambda t: t if os.getpid() == parent else os._exit(1), workers=2)
