@@ -27,7 +27,9 @@ _ID_WORDS = frozenset(
         "file",
     }
 )
-_TIME_WORD = re.compile(r"(.*(time|stamp|date|year|quarter|month|week|day|hour|minute)|second)s?|t|ts|dt|ds|epoch|step")
+_TIME_WORD = re.compile(
+    r"(.*(time|stamp|date|year|quarter|month|week|day|hour|minute)|second)s?|[tmdh]|ts|dt|ds|yr|hr|epoch|step"
+)
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from gpuload.columns.layout import Layout
-from gpuload.columns.outputs import Output
 from gpuload.parquet.row_group import DatasetView
 from gpuload.transform.chain import TransformChain
 
@@ -24,10 +23,6 @@ class DecodeSpec(NamedTuple):
     @property
     def transforms_on_host(self) -> bool:
         return any(step.format != "cudf" for step in self.transform.steps)
-
-    def is_computed(self, output: Output) -> bool:
-        """Say whether an output needs a transform. If not, any decoder can take it straight from the files."""
-        return any(self.transform.computes(column.path[0]) for column in output.inputs)
 
     def with_timestamp_units(self) -> "DecodeSpec":
         """Decode a timestamp column in nanoseconds only if some output wants those.

@@ -4,8 +4,9 @@ These are for estimates. Filters, which must be exact, read the statistics throu
 """
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,12 +34,8 @@ def has_ranges(arrow_type: pa.DataType) -> bool:
 
 def value_ranges(footer: Footer, names: Sequence[str], groups: Sequence[int]) -> dict[str, list[ValueRange | None]]:
     """Return each flat column's range in each of the row groups, or None where the footer does not give it."""
-    dtypes, by_dtype = _dtypes(footer.file_schema), defaultdict[np.dtype[Any], list[str]](list)
-    for name in filter(dtypes.__contains__, names):
-        by_dtype[dtypes[name]].append(name)
     ranges = {name: list[ValueRange | None]([None] * len(groups)) for name in names}
-    for dtype, alike in by_dtype.items():  # a whole type at once, since a table may have thousands of columns
-        chunks = footer.chunks[np.ix_(groups, footer.leaves_of(alike))].swapaxes(0, 1)
+    for dtype, alike, chunks in _chunks_by_dtype(footer, names, groups):
         lows, highs, is_known = _bounds(footer, chunks, dtype)
         # A dictionary holds each distinct value in full.
         value_bytes = 4 + _lengths(chunks[..., thrift.MIN_VALUE]) if dtype.hasobject else dtype.itemsize
@@ -48,6 +45,34 @@ def value_ranges(footer: Footer, names: Sequence[str], groups: Sequence[int]) ->
         for name, *arrays in zip(alike, *(one.tolist() for one in (is_known, lows, highs, most_values)), strict=True):
             ranges[name] = [ValueRange(*fields) if known else None for known, *fields in zip(*arrays, strict=True)]
     return ranges
+
+
+def tightest_bounds(
+    footer: Footer, names: Sequence[str], groups: Sequence[int]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the columns' greatest minimum and least maximum in the row groups. This is quick for wide tables."""
+    greatest_lows, least_highs = dict[str, Any](), dict[str, Any]()
+    for dtype, alike, chunks in _chunks_by_dtype(footer, names, groups):
+        lows, highs, is_known = _bounds(footer, chunks, dtype)
+        if is_known.any():
+            has_range = is_known.any(axis=1)
+            known = list(itertools.compress(alike, has_range))
+            # Values that cannot win stand in for the unknown ones.
+            lows[~is_known], highs[~is_known] = lows[is_known].min(), highs[is_known].max()
+            greatest_lows.update(zip(known, lows.max(axis=1)[has_range].tolist(), strict=True))
+            least_highs.update(zip(known, highs.min(axis=1)[has_range].tolist(), strict=True))
+    return greatest_lows, least_highs
+
+
+def _chunks_by_dtype(
+    footer: Footer, names: Sequence[str], groups: Sequence[int]
+) -> Iterator[tuple[np.dtype[Any], list[str], Any]]:
+    """Yield the columns of each type together, since a table may have thousands, with their chunks by row group."""
+    dtypes, by_dtype = _dtypes(footer.file_schema), defaultdict[np.dtype[Any], list[str]](list)
+    for name in filter(dtypes.__contains__, names):
+        by_dtype[dtypes[name]].append(name)
+    for dtype, alike in by_dtype.items():
+        yield dtype, alike, footer.chunks[np.ix_(groups, footer.leaves_of(alike))].swapaxes(0, 1)
 
 
 @functools.lru_cache(8)

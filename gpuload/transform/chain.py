@@ -43,10 +43,6 @@ class TransformChain:
         """Whether results may be stored for later programs, which the user allows by giving every step a version."""
         return all(step.is_versioned for step in self.steps)
 
-    def computes(self, name: str) -> bool:
-        """Say whether a wanted column comes from a function, and not straight from the files."""
-        return any(name in step.results for step in self.steps)
-
     def passed_through(self, names: Collection[str]) -> set[str]:
         """Select those of the wanted columns that no function reads or returns."""
         return {name for name in names if not any(name in (*step.reads, *step.results) for step in self.steps)}

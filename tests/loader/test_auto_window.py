@@ -104,6 +104,8 @@ def test_the_window_does_not_depend_on_the_columns_but_only_a_delivered_label_is
         ([f"n{value:08}" for value in ROW // 50], {}),
         (pa.array(SORTED.astype(str)).dictionary_encode(), {}),
         (pa.array(SORTED, mask=RANDOM < 0.1), {}),
+        (pa.array(SORTED, mask=ROW % 5000 < 1000), {}),  # some row groups have no range
+        (pa.array(SORTED.astype(str), mask=ROW < 3000), {}),
     ],
     ids=lambda value: "",
 )
@@ -132,6 +134,7 @@ def test_a_sorted_binary_label_is_refused_only_if_few_row_groups_fit(tmp_path, d
         {"label": pa.nulls(ROWS, pa.int8())},
         {"label": ROW},
         {"y": ROW / 7},
+        {"y": 2015 + ROW // 2000, "m": ROW % 2000 // 200},
         {"y": (ROW / 50 + 9 * RANDOM).astype(int)},
         {"target": [f"sentence {row:06}" for row in ROW]},
         {"user_id": SORTED, "itemID": SORTED, "episode_index": SORTED, "customer": ROW // 10, "number": ROW},
@@ -158,6 +161,10 @@ def test_another_column_makes_it_grow_and_is_a_label_only_if_something_says_so(t
     assert repr(name) in refusal(shuffling(path, {"labels": name}))
     metadata = {"huggingface": json.dumps({"info": {"features": {name: {"_type": "ClassLabel"}, "other": []}}})}
     refusal(shuffling(write_large(tmp_path / "b.parquet", {name: SORTED}, metadata=metadata), [name]))
+
+
+def test_a_target_may_have_thousands_of_classes_if_they_fill_row_groups(tmp_path):
+    refusal(shuffling(write_large(tmp_path / "a.parquet", {"target": ROW // 16}, group_rows=16), ["target"]))
 
 
 def test_a_label_is_followed_through_transforms(by_label, tmp_path):
