@@ -8,6 +8,7 @@ from itertools import compress
 import pyarrow as pa
 
 from gpuload.dataset import partitions, pruning
+from gpuload.dataset.clustering import find_clustered_columns
 from gpuload.dataset.counting import count_selected_rows
 from gpuload.dataset.filters import Filter
 from gpuload.dataset.index import SampleCounts, ShardIndex
@@ -23,6 +24,7 @@ from gpuload.errors import Error, OptionError
 from gpuload.parquet.footer import Footer
 from gpuload.parquet.row_group import DatasetView
 from gpuload.parquet.selection import Selection
+from gpuload.plan.class_mix import ClassRanges
 from gpuload.storage.access import Location
 from gpuload.storage.files import File
 from gpuload.storage.listing import FileSelection, list_files
@@ -42,6 +44,7 @@ class Catalog:
         runner: FileRunner,
     ) -> None:
         self.source, self.runner = source, runner  # `self.source` stays in the user's order
+        self.file_choice = file_choice
         source = sorted(source, key=lambda location: natural_sort_key(location.path))
         self._index_file = index_file = index and IndexFile(index, source, file_choice)
         if not (listing := index_file and index_file.listing()):
@@ -54,9 +57,13 @@ class Catalog:
             )
         self.listing = listing
 
+    @property
+    def has_index_file(self) -> bool:
+        return bool(self._index_file)
+
     def indexes(self, subsets: Sequence[SubsetSpec], parent: ShardIndex | None = None) -> list[ShardIndex]:
         """Return an index for each subset. They are the parts of one split of `parent`, or else there is only one."""
-        if index_file := self._index_file:
+        if (index_file := self._index_file) and self._keys(subsets[0]):
             saved = [index_file.index(self._keys(subset), self.listing, subset.selection) for subset in subsets]
             if all(saved):
                 return [index for index in saved if index]
@@ -70,13 +77,22 @@ class Catalog:
 
     def sample_counts(self, subset: SubsetSpec, kind_key: object, count: Callable[[], SampleCounts]) -> SampleCounts:
         """Return the counts that the index file has for a kind of sample, or else call `count` and store its result."""
-        if not self._index_file:
+        if not self._index_file or not self._keys(subset):
             return count()
         keys = [json_digest([key, kind_key]) for key in self._keys(subset)]
         if not (counts := self._index_file.sample_counts(keys)):
             counts = count()
             self._index_file.add_sample_counts(keys[0], counts)
         return counts
+
+    def clustered_columns(self, subset: SubsetSpec, index: ShardIndex, runner: FileRunner) -> dict[str, ClassRanges]:
+        """Return the columns that a subset's rows are clustered by, from the index file or else from the footers."""
+        if not self._index_file or not (keys := self._keys(subset)):
+            return find_clustered_columns(index, runner)
+        if (columns := self._index_file.clustered_columns(keys[0])) is None:
+            columns = find_clustered_columns(index, runner)
+            self._index_file.add_clustered_columns(keys[0], columns)
+        return columns
 
     def upgrade(self, subset: SubsetSpec, index: ShardIndex) -> ShardIndex:
         """Add to `index` what an index file from release 0.1.0 lacks. This reads the footers, but no rows."""
@@ -88,7 +104,10 @@ class Catalog:
         return self._save([subset], [replace(rebuilt, info=info)])[0]
 
     def _keys(self, subset: SubsetSpec) -> list[str]:
-        """Return the subset's key in the index file, followed by any key that earlier code stored it under."""
+        """Return the subset's key in the index file, followed by any key that earlier code stored it under.
+
+        The list is empty if the subset cannot be stored.
+        """
         values = partitions.key_values(self.listing.files) if self.listing.table is None else {}
         if values and (subset.initial_filter or not partitions.are_unambiguous(values, subset.key_types)):
             # Release 0.1.0 may have got these counts wrong, so the ones that it stored must not be found.
@@ -96,7 +115,7 @@ class Catalog:
         return subset.index_keys()
 
     def _save(self, subsets: Sequence[SubsetSpec], indexes: list[ShardIndex]) -> list[ShardIndex]:
-        if self._index_file:
+        if self._index_file and self._keys(subsets[0]):
             by_key = {self._keys(subset)[0]: index for subset, index in zip(subsets, indexes, strict=True)}
             self._index_file.add_indexes(by_key, self.listing)
         return indexes
@@ -157,7 +176,8 @@ class Catalog:
         """Build each subset's index, by counting its rows in `files`."""
         views = [DatasetView(schema, subset.selection(schema)) for subset in subsets]
         builders = [IndexBuilder() for _ in views]
-        by_file = self.runner.scan("counts", functools.partial(count_selected_rows, views), files)
+        runner = replace(self.runner, slow_unit=" files") if subsets[0].mapped else self.runner
+        by_file = runner.scan("counts", functools.partial(count_selected_rows, views), files)
         for file, summaries in zip(files, by_file, strict=True):
             for builder, summary in zip(builders, summaries, strict=True):
                 if summary.decoded_rows:  # so that the fingerprint does not depend on how well pruning works

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,11 +13,12 @@ from gpuload.cache.memory import MemoryCache
 from gpuload.checks import format_bytes
 from gpuload.columns.outputs import SampleNumberOutput
 from gpuload.device.choose import find_device, is_out_of_memory
-from gpuload.errors import Error, MemoryLimitError, OptionError, UsageError, warn
+from gpuload.errors import DataError, Error, MemoryLimitError, OptionError, UsageError, warn
 from gpuload.finalizers import wait_for_dropped
 from gpuload.loader import ranks, torch_workers
 from gpuload.loader.advice import device_warnings, order_warnings
 from gpuload.loader.factory import PassConfig, PipelineFactory
+from gpuload.loader.progress import TransformMeter
 from gpuload.pipeline.prefetch import Pipeline
 from gpuload.pipeline.stats import Stats, StatsRecorder
 from gpuload.plan.cursor import Cursor, Pass
@@ -118,6 +120,7 @@ class Passes:
             raise _repeated_rows_error(workers)
         rank = ranks.rank(options.rank, stepping.world_size)
         config = PassConfig(stepping, self._orders(stepping), rank, find_device(options.device))
+        self._check_labels_are_mixed(config)
         previous, run = self._running_pass(), _RunningPass(self.cursor.begin(stepping, config.orders), config)
         if workers and self._began_in_pid != os.getpid():
             self._check_first_pass_in_worker(run)
@@ -176,15 +179,9 @@ class Passes:
             raise StopIteration
         try:
             if not run.pipeline or run.pipeline.pid != os.getpid():  # threads do not survive a fork
-                self._cache = self._factory.cache_for(run.config, self._cache)
-                run.pipeline = self._factory.start(
-                    run.config,
-                    run.position(),
-                    steps_left=record.length - record.delivered,
-                    recorder=self.recorder,
-                    cache=self._cache,
-                )
-            batch = run.pipeline.next_batch()
+                batch = self._first_batch(run)
+            else:
+                batch = run.pipeline.next_batch()
             while self.recorder.warnings:
                 self._warn_once(self.recorder.warnings.popleft())
             record.delivered += 1
@@ -197,6 +194,21 @@ class Passes:
             self._explain_if_out_of_memory(error)
             raise
         return batch
+
+    def _first_batch(self, run: _RunningPass) -> Any:
+        """Start a pipeline at the run's position, and wait for its first batch."""
+        factory, meter = self._factory, TransformMeter()
+        self._cache = factory.cache_for(run.config, self._cache)
+        run.pipeline = factory.start(
+            run.config,
+            run.position(),
+            steps_left=run.record.length - run.record.delivered,
+            recorder=self.recorder,
+            cache=self._cache,
+            meter=meter,
+        )
+        with meter.showing() if factory.sources.is_transformed and run.config.rank == 0 else nullcontext():
+            return run.pipeline.next_batch()
 
     def _check_none_stranded(self, stepping: Stepping) -> None:
         if stranded := self.cursor.stranded(stepping):
@@ -251,10 +263,22 @@ class Passes:
         )
 
     def _orders(self, stepping: Stepping) -> EpochOrders:
-        order, extent, size = self._factory.options.order, self._factory.sources.size, stepping.world_size
         if state := self._restored_state:
-            return order.restored(extent, state.order, state.mark.place.epoch)
-        return order.fresh(extent, size)
+            return self._factory.options.order.restored(self._factory.sources.size, state.order, state.mark.place.epoch)
+        return self._factory.fresh_orders(stepping.world_size)
+
+    def _check_labels_are_mixed(self, config: PassConfig) -> None:
+        """This cannot be done when the loader is made, since a saved state or the world size may come later."""
+        factory, state = self._factory, self._restored_state
+        if state:
+            # A run that has begun goes on as it was. But a job may save a state, be refused, and restart from that.
+            has_begun = state.mark.place != EpochPosition(0, 0)
+            if has_begun or state.order != factory.fresh_orders(config.stepping.world_size).first:
+                return
+        if label := factory.unmixed_label(config.orders):
+            if factory.sources.kind.samples_are_rows:
+                raise DataError(label.message)
+            self._warn_once(label.message)  # series have to be stored in order, so there is no command to offer
 
     def _end_run(self) -> None:
         run, self._run, self._kept_run = self._running_pass(), None, None
