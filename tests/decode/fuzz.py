@@ -25,8 +25,8 @@ import pyarrow.parquet as pq
 
 import gpuload as gl
 from gpuload.columns.arrow_types import column_at
-from gpuload.decode.arrow.column_groups import group_columns
 from gpuload.decode.arrow.columns import decoded_columns
+from gpuload.decode.column_groups import group_columns
 from gpuload.decode.encode import IdEncoder
 from gpuload.decode.pages.chunks import ChunkDecoder, PageError
 from gpuload.decode.pages.columns import GroupReader, OpenShard

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Iterator, Sequence
 
-from gpuload.decode.arrow.column_groups import ColumnGroup, group_columns
 from gpuload.decode.arrow.columns import decoded_columns
 from gpuload.decode.arrow.reader import GroupBatch, SliceReader
 from gpuload.decode.base import DecodeJob, DecodePlan, Decoder, DecodeResources
 from gpuload.decode.blocks import Block
+from gpuload.decode.column_groups import ColumnGroup, group_columns
 from gpuload.decode.context import LoadContext
 from gpuload.decode.encode import IdEncoder
 from gpuload.decode.spec import DecodeSpec

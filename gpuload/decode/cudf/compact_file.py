@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gpuload.arrays import Ints, offsets_from_sizes
 from gpuload.decode.cudf import thrift_writing as wire
-from gpuload.parquet.footer import Footer, chunk_starts
+from gpuload.parquet.footer import Footer, chunk_extents
 from gpuload.storage.files import File, file_error_context
 from gpuload_kernels import thrift
 
@@ -57,7 +57,7 @@ def lay_out(sources: Iterable[tuple[Footer, Sequence[int]]], leaves: Sequence[in
     for footer, groups in sources:
         with file_error_context(footer.file):
             chunks = footer.chunks[np.ix_(groups, leaves)].reshape(-1, thrift.FIELDS)
-            starts, sizes = _byte_ranges(chunks, footer.file)
+            starts, sizes = chunk_extents(chunks, footer.file)
             offsets = offset + offsets_from_sizes(sizes)
             encoded = _encode_chunks(footer, chunks, starts, offsets[:-1])
         for first, group in zip(range(0, len(chunks), len(leaves)), groups, strict=True):
@@ -71,13 +71,6 @@ def lay_out(sources: Iterable[tuple[Footer, Sequence[int]]], leaves: Sequence[in
         offset = int(offsets[-1])
     tail = _encode_tail(schema, row_groups, rows)
     return CompactFile(runs, tail, offset + len(tail), rows)
-
-
-def _byte_ranges(chunks: Ints, file: File) -> tuple[Ints, Ints]:
-    starts, sizes = chunk_starts(chunks), chunks[:, thrift.STORED_BYTES]
-    if ((starts < 0) | (sizes < 0) | (sizes > file.size - starts)).any():
-        raise pa.ArrowInvalid("A column chunk lies outside the file.")
-    return starts, sizes
 
 
 def _divide(offsets: Ints) -> Iterator[slice]:

@@ -14,9 +14,9 @@ from gpuload.arrays import Ints, offsets_from_sizes
 from gpuload.columns.coders import Coder
 from gpuload.columns.keys import Keys
 from gpuload.columns.outputs import InputColumn
-from gpuload.decode.arrow.column_groups import ColumnGroup
 from gpuload.decode.arrow.columns import converted_values
 from gpuload.decode.blocks import DecodedColumn
+from gpuload.decode.column_groups import ColumnGroup
 from gpuload.decode.encode import IdEncoder
 from gpuload.decode.pages.chunks import ChunkDecoder, PageError
 from gpuload.decode.pages.support import LEAST_FULL, SchemaSupport

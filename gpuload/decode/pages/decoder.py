@@ -11,9 +11,9 @@ import numpy as np
 
 from gpuload.columns.outputs import InputColumn, NumericOutput
 from gpuload.columns.paths import format_column
-from gpuload.decode.arrow.column_groups import group_columns
 from gpuload.decode.base import Cause, DecodeJob, DecodePlan, Decoder, DecodeResources, DecoderFailure, Fallback
 from gpuload.decode.blocks import DecodedColumn
+from gpuload.decode.column_groups import group_columns
 from gpuload.decode.context import LoadContext
 from gpuload.decode.encode import IdEncoder
 from gpuload.decode.pages.chunks import ChunkDecoder, PageError
