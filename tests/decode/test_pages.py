@@ -40,6 +40,14 @@ def test_random_files_give_pyarrow_s_values(tmp_path, monkeypatch, arrow_type, s
         assert decoders_if_same_as_pyarrow(gl.Dataset(**where, filters=filters), {"x": spec}) == {"x": ["pages"]}
 
 
+@pytest.mark.parametrize("width", [63, 64])
+def test_pages_that_are_written_past_the_cache(tmp_path, width):
+    values = np.random.default_rng(width).random(9001 * width, np.float32)
+    values = pa.array(values, mask=np.arange(len(values)) % 100_003 == 7)
+    write(tmp_path, {"x": pa.FixedSizeListArray.from_arrays(values, width)}, use_dictionary=False)
+    assert decoders_if_same_as_pyarrow(gl.Dataset(tmp_path), {"x": "x"}) == {"x": ["pages"]}
+
+
 @pytest.mark.parametrize("rows", [50, 20_000])
 def test_wide_stacks_casts_ids_and_strings_share_blocks(tmp_path, rows):
     rng = np.random.default_rng(rows)

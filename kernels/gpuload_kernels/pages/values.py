@@ -8,7 +8,9 @@ from gpuload_kernels.jit import cpu_loop, shared
 from gpuload_kernels.memory import pointer
 from gpuload_kernels.pages import tables as t
 from gpuload_kernels.pages.runs import little_endian, look_up_runs
-from gpuload_kernels.simd import copy_bytes, move_bytes
+from gpuload_kernels.simd import copy_bytes, finish_streams, move_bytes, stream_bytes
+
+_STREAMED_BYTES = 512 << 10  # The values of so large a page would leave the cache before they are used.
 
 
 @cpu_loop
@@ -21,7 +23,10 @@ def read_values(columns: Any, pages: Any, identity: int) -> int:
             column[t.DICTIONARY], column[t.DICTIONARY_COUNT] = data, count
             continue
         target, encoding = column[t.VALUES] + page[t.FIRST_SLOT] * size, page[t.ENCODING]
-        if encoding == t.PLAIN and size > 1:
+        if encoding == t.PLAIN and size > 1 and count * size >= _STREAMED_BYTES:
+            stream_bytes(target, data, count * size, 1)
+            finish_streams()
+        elif encoding == t.PLAIN and size > 1:
             copy_bytes(target, data, count * size)
         elif encoding == t.BYTE_STREAM_SPLIT:
             for byte in range(size):
