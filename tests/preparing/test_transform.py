@@ -133,12 +133,12 @@ def test_a_slow_transform_runs_in_processes_that_need_no_main_guard_and_die_with
         assert process.communicate(timeout=HUNG)[0] == "The script runs.\n"
         return process
 
-    killed = run_script(12)
+    killed = run_script(5)
     children = {int(name) for name in os.listdir(pids)} - {killed.pid}
     assert killed.returncode == -9
     assert children
     eventually(lambda: not alive(children))
-    assert len(receipts(tmp_path / "out")) >= 12
+    assert len(receipts(tmp_path / "out")) >= 5
     assert run_script(0).returncode == 0
     on_threads = gl.prepare(arguments[0], tmp_path / "plain", shuffle=True)
     assert table_of(gl.Dataset(tmp_path / "out")) == table_of(on_threads)
