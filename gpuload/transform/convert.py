@@ -1,12 +1,12 @@
 """Converting a column that a transform has returned to an Arrow array of the right type."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from gpuload.columns import arrow_types
 
@@ -36,10 +36,10 @@ def _infer_array(values: Any, is_series: bool) -> pa.Array:
     """The further dimensions of an array become part of the type, so that rows arrive as a dense tensor."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return _combine_chunks(values)
-    if isinstance(values, torch.Tensor):
+    if _is_tensor(values):
         values = _to_numpy(values)
-    elif isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-        values = [_to_numpy(row)[()] if isinstance(row, torch.Tensor) else row for row in values]
+    elif isinstance(values, list | tuple) and values and _is_tensor(values[0]):
+        values = [_to_numpy(row)[()] if _is_tensor(row) else row for row in values]
     if not isinstance(values, np.ndarray):
         return _combine_chunks(pa.array(values, from_pandas=is_series))
     flat = pa.array(values.flatten())  # a copy, since the function may fill the same array in its next call
@@ -51,8 +51,13 @@ def _infer_array(values: Any, is_series: bool) -> pa.Array:
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type, values.shape[1:]), lists)
 
 
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+def _is_tensor(value: object) -> bool:
+    """This does not import torch, which would cost each of `prepare`'s worker processes seconds."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _to_numpy(tensor: Any) -> Any:
+    return (tensor.float() if tensor.dtype == sys.modules["torch"].bfloat16 else tensor).numpy(force=True)
 
 
 def _combine_chunks(values: pa.Array | pa.ChunkedArray) -> pa.Array:
