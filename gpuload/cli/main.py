@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gpuload.cli import bench, doctor, inspect, prepare, source, stored
+from gpuload.cli import bench, doctor, inspect, precompile, prepare, source, stored
 from gpuload.cli.terminal import escape
 from gpuload.errors import Error
 from gpuload.version import __version__
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gpuload", description="Parquet to PyTorch tensors, on the GPU or the CPU.")
     parser.add_argument("--version", action="version", version=f"gpuload {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add_command in _add_inspect, _add_bench, _add_prepare, _add_index, _add_cache, _add_doctor:
+    for add_command in _add_inspect, _add_bench, _add_prepare, _add_index, _add_cache, _add_compile, _add_doctor:
         add_command(commands)
     args = parser.parse_args(argv)
     try:
@@ -129,6 +129,16 @@ def _add_cache(commands: Any) -> None:
     command.add_argument("--clear", action="store_true", help="delete its entries")
     command.add_argument("--json", action="store_true", help="print the result as JSON")
     command.set_defaults(run=stored.run_cache)
+
+
+def _add_compile(commands: Any) -> None:
+    command = commands.add_parser(
+        "compile",
+        help="compile the CPU's kernels now, as when you build an image",
+        description="Compile the CPU's kernels for the usual types, and leave them in numba's cache, so that a first "
+        "loader starts at once. NUMBA_CACHE_DIR says where that is, and NUMBA_CPU_NAME which processors it serves.",
+    )
+    command.set_defaults(run=precompile.run)
 
 
 def _add_doctor(commands: Any) -> None:
