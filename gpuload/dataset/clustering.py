@@ -42,6 +42,8 @@ def find_clustered_columns(index: ShardIndex, runner: FileRunner) -> dict[str, C
     names = [field.name for field in schema if has_ranges(field.type)]
     names = [name for name in names if name in classes or not naming.names_id_or_time(name)]
     partitions = [dict(file.partition) for file in index.files]
+    if any(not partition.keys().isdisjoint(("m", "month")) for partition in partitions):
+        names = [name for name in names if name != "y" or name not in partitions[0]]  # a year, as in y=24/m=01
     keys = [name for name in names if all(name in partition for partition in partitions)]
 
     def may_be_clustered(name: str, ranges: _Ranges) -> bool:

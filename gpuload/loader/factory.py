@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from gpuload.decode.load import LoadRecipe, make_load
 from gpuload.device.base import Device
 from gpuload.device.choose import open_device, why_staged
 from gpuload.digests import json_digest
+from gpuload.errors import MemoryLimitError, quoted_list
 from gpuload.loader import ranks
 from gpuload.loader.auto_window import AutoWindow, UnmixedLabel
 from gpuload.loader.options import Options
@@ -122,13 +124,14 @@ class PipelineFactory:
         )
         needs = self._memory_needs(orders, config.stepping.world_size, workers)
         device = open_device(config.gpu, needs.pool_bytes)
-        budget = divide_memory(
-            needs,
-            device,
-            may_use_cudf=not self.cluster
-            and max(can_use_cudf(source.spec, options.decoder, config.gpu) for source in sources.used),
-            must_use_cudf=options.decoder == "cudf",
-        )
+        with self._explaining_grown_window(config):
+            budget = divide_memory(
+                needs,
+                device,
+                may_use_cudf=not self.cluster
+                and max(can_use_cudf(source.spec, options.decoder, config.gpu) for source in sources.used),
+                must_use_cudf=options.decoder == "cudf",
+            )
 
         lanes = max(lanes_per_rank(order.lanes, config.stepping.world_size) for order in orders)
         resources = DecodeResources(device, cores=workers, open_shards=lanes + 1, cudf_calls=budget.cudf_calls)
@@ -197,6 +200,22 @@ class PipelineFactory:
             # A limit is a promise for every order. Without one, a window that may never come is no reason to refuse.
             least_block_bytes=sources.most_bytes(at_once) if options.memory_limit else sources.average_bytes(at_once),
         )
+
+    @contextmanager
+    def _explaining_grown_window(self, config: PassConfig) -> Iterator[None]:
+        """A user who gave no window cannot guess why it does not fit."""
+        try:
+            yield
+        except MemoryLimitError as error:
+            world_size = config.stepping.world_size
+            usual = self.options.order.fresh(self.sources.size, world_size)
+            if config.orders == usual or config.orders != self.fresh_orders(world_size):
+                raise
+            raise MemoryLimitError(
+                f"{error} The default window has grown because the rows are clustered by "
+                f"{quoted_list(self.auto_window.grown_for, 3)}. Shuffle them once with gpuload.prepare, or pass "
+                f"shuffle_window={usual.first.window} for the usual window, which mixes them less well."
+            ) from None
 
     def _load_runner(
         self, recipes: list[LoadRecipe], resources: DecodeResources, gpu: int | None, load_bytes: float

@@ -315,3 +315,21 @@ def test_the_estimate_is_near_the_distance_of_real_windows(classes, windows):
         distances.append(abs(np.bincount(labels[shards], minlength=classes) / len(shards) - 1 / classes).sum() / 2)
     estimate = ClassRanges(labels, labels, counts, counts.sum()).distance(windows)
     assert estimate == pytest.approx(np.mean(distances), rel=0.25)
+
+
+def test_a_partition_key_y_above_months_is_a_year_and_no_label(tmp_path):
+    for year in range(20, 25):
+        write_large(tmp_path / f"y={year}/m=01/a.parquet", {"x": RANDOM[:4000]})
+    loader = shuffling(tmp_path, ["id", "y"])
+    assert window(loader) == USUAL
+    assert starts(loader)
+
+
+def test_a_grown_window_that_does_not_fit_says_why_and_names_one_that_does(tmp_path):
+    path = write_large(tmp_path / "a.parquet", {"country": SORTED, "x": RANDOM}, row_bytes=50_000)
+    usual, options = window(shuffling(path, ["id"], shuffle=False)), {"columns": ["id"], "memory_limit": 150_000}
+    with refused(MemoryError, f"clustered by 'country'.* shuffle_window={usual} "):
+        starts(shuffling(path, **options))
+    assert starts(shuffling(path, shuffle_window=usual, **options))
+    with refused(MemoryError, r"raise memory_limit\.$"):
+        starts(shuffling(path, shuffle_window=ROWS - 1, **options))
