@@ -61,6 +61,8 @@ def read_state(folder: TargetFolder) -> TargetState:
 
 
 def mark_unfinished(folder: TargetFolder, call: dict[str, Any]) -> None:
+    """Any work that is there has lost its marker, as to `rm *.parquet`, so it may be that of a different call."""
+    remove_work_files(folder, folder.names(WORK))
     _write_record(folder, UNFINISHED, {"note": _NOTE, "call": call})
     folder.sync()
 

@@ -228,3 +228,13 @@ def test_a_cluster_writes_the_same_rows_even_if_it_loses_a_worker(source, expect
         with refused(OSError, "Every worker must reach the same folder"):
             gl.prepare(source, "memory://only-in-this-process", client=cluster.client)
         eventually(lambda: not cluster.tasks())
+
+
+def test_work_whose_marker_was_deleted_is_not_taken_for_that_of_another_call(source, expected, tmp_path, ran):
+    out, ran.before = tmp_path / "out", stop_at("write")
+    with pytest.raises(KeyboardInterrupt):
+        gl.prepare(source, out, shuffle=True, seed=1)
+    (out / "UNFINISHED-gpuload-prepare.parquet").unlink()
+    ran.before = None
+    assert receipts(out)
+    assert table_of(gl.prepare(source, out, shuffle=True)) == expected
