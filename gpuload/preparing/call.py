@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuload.dataset.index import ShardIndex
+from gpuload.dataset.runner import FileRunner
 from gpuload.dataset.transform_trial import MappedTable, try_transforms
 from gpuload.digests import json_digest
 from gpuload.errors import OptionError
 from gpuload.preparing.ordering import RowOrder
+from gpuload.preparing.source_files import SourceFiles
 from gpuload.transform.inspection import FunctionInspector, ValuePath
 from gpuload.transform.spec import BoundTransform, Transform, function_name
 
@@ -15,8 +17,11 @@ from gpuload.transform.spec import BoundTransform, Transform, function_name
 class PrepareCall:
     """Making one tries the transforms on the first rows. `own` is prepare's, which may drop and add rows."""
 
-    def __init__(self, index: ShardIndex, maps: Sequence[Transform], own: Transform | None, order: RowOrder) -> None:
+    def __init__(
+        self, index: ShardIndex, maps: Sequence[Transform], own: Transform | None, order: RowOrder, runner: FileRunner
+    ) -> None:
         self.index, self.order = index, order
+        self.source_files = SourceFiles(index.files, runner)
         self._transforms, self._keeps_rows = [*maps, *([own] if own else [])], own is None
         self.table = self.bind(index)
         self._snapshots = [FunctionInspector(step.function).snapshot() for step in self.table.steps]
@@ -78,6 +83,8 @@ class PrepareCall:
             # A function that draws random numbers gives other results in every trial, and is still the same.
             if old["first_results"] != step.version and self.bind(self.index).steps[number].version == step.version:
                 return f"transform {name!r} has another name, or gives other results for the first rows"
+        if "source_files" in stored and self.source_files.differ_from(stored["source_files"]):
+            return "a file of its source has been changed or written again"
         return None
 
 

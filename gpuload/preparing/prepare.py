@@ -91,7 +91,7 @@ def prepare(
     state = target.read_state(folder)
 
     data._upgrade_index()
-    call = PrepareCall(data._index, data._transforms, own_transform, order)
+    call = PrepareCall(data._index, data._transforms, own_transform, order, FileRunner(cluster))
     order.check_sortable(call.table.info.schema)
     check_writable(call.table.info.schema)
     if state.call:
@@ -126,12 +126,14 @@ class _Preparation:
         """Do what is left of the work, or wait while another process does it."""
         try:
             if not (state := self._wait_for_turn()).is_complete:
+                recorded = state.call and state.call.get("source_files")
+                source_files = {"source_files": recorded or self._call.source_files.record()}
                 if not state.call:
-                    target.mark_unfinished(self._folder, self._call.record())
+                    target.mark_unfinished(self._folder, self._call.record() | source_files)
                 if not (files := state.files):
                     staged = self._write_rows()
                     self._claim.check_held()
-                    files = target.write_manifest(self._folder, self._call.record(), staged)
+                    files = target.write_manifest(self._folder, self._call.record() | source_files, staged)
                 target.complete(self._folder, files)
                 state = target.read_state(self._folder)
             return state

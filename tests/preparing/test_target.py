@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 
+import fsspec
 import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
@@ -228,3 +229,22 @@ def test_the_command_takes_the_sources_options_and_a_transform(tmp_path, data, c
     assert "a different call" in capsys.readouterr().err
     assert main(["prepare", str(data), "shuffled", "--shuffle", "--seed", "3"]) == 0
     assert table_of(gl.Dataset("shuffled")) == table_of(gl.prepare(data, "by hand", shuffle=True, seed=3))
+
+
+@pytest.mark.parametrize("in_store", [False, True])
+def test_a_source_that_is_edited_in_its_middle_is_a_different_call(tmp_path, in_store):
+    values, memory = list(range(30_000)), fsspec.filesystem("memory")
+
+    def prepare():
+        path = tmp_path / "in.parquet"
+        pq.write_table(pa.table({"x": values}), path, 10_000, compression="none", use_dictionary=False)
+        if in_store:
+            memory.put_file(str(path), path := f"memory://{path}")
+        return gl.prepare(path, tmp_path / "out")
+
+    first = prepare()
+    if not in_store:
+        assert prepare().files == first.files
+    values[5000] += 1
+    with refused(ValueError, "a file of its source has been changed"):
+        prepare()
