@@ -9,11 +9,17 @@ import pyarrow as pa
 from gpuload.columns import arrow_types
 from gpuload.errors import DataError
 from gpuload.transform.chain import TransformChain
+from gpuload.transform.inspection import FunctionInspector, ValuePath
+from gpuload.transform.value_digests import digest
 
 _FEW_ROWS = 32
 _TIMED_SECONDS = 0.05
 _TOLERANCE = 0.01  # of a column's largest float, since machines differ in their arithmetic
 _WHERE = "the first rows"
+
+
+class UnseenValueError(DataError):
+    """A worker process has another value than the caller for something that a transform uses."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class TransformProbe:
     cores: float  # how many the transforms keep busy by themselves
     rows: pa.RecordBatch
     result: pa.RecordBatch | None  # None if it is random
+    values: list[dict[ValuePath, str]]  # that each step uses
 
     @classmethod
     def of(cls, transform: TransformChain, first_batch: pa.RecordBatch) -> "TransformProbe":
@@ -35,10 +42,16 @@ class TransformProbe:
                 result = None
             if seconds > _TIMED_SECONDS:
                 break
-        return cls(seconds / len(sample), cpu_seconds / seconds, few, result)
+        return cls(seconds / len(sample), cpu_seconds / seconds, few, result, _used_values(transform))
 
-    def check(self, transform: TransformChain) -> None:
+    def check_values(self, transform: TransformChain) -> None:
         """Call this in a worker. It imports a function's module anew, without the values that the caller set there."""
+        for ours, callers in zip(_used_values(transform), self.values, strict=True):
+            if differing := [path for path, text in ours.items() if callers.get(path, text) != text]:
+                raise UnseenValueError(".".join(differing[0]) or "its own code")
+
+    def check_results(self, transform: TransformChain) -> None:
+        """Call this in a worker. It also finds differences in libraries and files, if the first rows show them."""
         if self.result is None or _are_alike(self.result, result := transform.apply(self.rows, _WHERE)):
             return
         if _are_alike(result, transform.apply(self.rows, _WHERE)):
@@ -47,6 +60,18 @@ class TransformProbe:
                 "module again, and does not see what the program has changed in it. Pass such values with "
                 "functools.partial, and install the same libraries everywhere. Or run it here, with workers=1."
             )
+
+
+def _used_values(transform: TransformChain) -> list[dict[ValuePath, str]]:
+    """Describe the values that each function can reach, apart from those that it changes itself."""
+    return [
+        {
+            path: digest(text)
+            for path, text in FunctionInspector(step.function).snapshot().items()
+            if not any(path[: len(prefix)] == prefix for prefix in step.mutated_values)
+        }
+        for step in transform.steps
+    ]
 
 
 def _are_alike(a: pa.RecordBatch, b: pa.RecordBatch) -> bool:

@@ -134,12 +134,14 @@ def run_task(job: PrepareJob, name: str, task: PrepareTask) -> bytes:
 _last_job: dict[bytes, PrepareJob] = {}  # Unpickling may load a tokeniser or a model, so a worker does it once.
 
 
-def run_pickled_task(pickled_job: bytes, name: str, task: PrepareTask) -> bytes:
+def run_pickled_task(pickled_job: bytes, name: str, task: PrepareTask, *, is_local: bool = False) -> bytes:
     if (job := _last_job.get(pickled_job)) is None:
         forget_job()
         job = unpickle_on_worker(pickled_job)
         if job.probe:
-            job.probe.check(job.reader.transform)
+            if is_local:  # Another machine may rightly have other values, such as a device or a path.
+                job.probe.check_values(job.reader.transform)
+            job.probe.check_results(job.reader.transform)
         _last_job[pickled_job] = job
     return run_task(job, name, task)
 

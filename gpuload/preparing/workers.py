@@ -12,6 +12,7 @@ from gpuload.cluster.connection import Cluster
 from gpuload.cluster.executors import CORES
 from gpuload.errors import OptionTypeError, one_line, warn
 from gpuload.preparing import tasks
+from gpuload.preparing.probe import UnseenValueError
 from gpuload.preparing.stages import Execute
 from gpuload.preparing.tasks import PrepareJob, PrepareTask
 from gpuload.transform.pickling import pickle_for_workers
@@ -35,14 +36,29 @@ def start_workers(job: PrepareJob, cluster: Cluster | None, workers: int | None)
     with executors.local_threads(count) as run_on_threads:
 
         def execute(stage: Mapping[str, PrepareTask], on_receipt: Callable[[str, bytes], None]) -> None:
-            if pickled_job and any(isinstance(task, tasks.ReadTask) for task in stage.values()):
-                processes, watch_parent = min(count, len(stage)), partial(tasks.exit_with_parent, os.getpid())
-                with executors.local_processes(processes, max(1, CORES // processes), watch_parent) as run:
-                    _bind(run, partial(tasks.run_pickled_task, pickled_job))(stage, on_receipt)
-            else:
+            is_read = any(isinstance(task, tasks.ReadTask) for task in stage.values())
+            if not (pickled_job and is_read and _try_processes(pickled_job, count, stage, on_receipt)):
                 _bind(run_on_threads, partial(tasks.run_task, job))(stage, on_receipt)
 
         yield execute
+
+
+def _try_processes(
+    pickled_job: bytes, count: int, stage: Mapping[str, PrepareTask], on_receipt: Callable[[str, bytes], None]
+) -> bool:
+    """Run a stage in processes, unless they would not run the same function as this one. Return whether they did."""
+    processes, watch_parent = min(count, len(stage)), partial(tasks.exit_with_parent, os.getpid())
+    try:
+        with executors.local_processes(processes, max(1, CORES // processes), watch_parent) as run:
+            _bind(run, partial(tasks.run_pickled_task, pickled_job, is_local=True))(stage, on_receipt)
+    except UnseenValueError as error:
+        name = str(error).partition("\n")[0]  # Dask appends the worker's traceback
+        warn(
+            f"transform uses {name!r}, which differs in a process that imports its module anew. So it runs on threads, "
+            "which is slower if it holds the GIL. Pass such values with functools.partial."
+        )
+        return False
+    return True
 
 
 def _is_worth_processes(job: PrepareJob, workers: int) -> bool:

@@ -145,12 +145,25 @@ def test_a_slow_transform_runs_in_processes_that_need_no_main_guard_and_die_with
 
 
 @pytest.mark.slow
-def test_a_value_that_worker_processes_would_not_see_is_an_error(tmp_path, data, monkeypatch):
-    (tmp_path / "my_scaling.py").write_text("SCALE = 1.0\ndef scale(t): return {'x': t['id'].to_numpy() * SCALE}")
+def test_a_value_that_worker_processes_would_not_see_keeps_the_work_on_threads(tmp_path, data, monkeypatch):
+    (tmp_path / "my_cap.py").write_text("MOST = 999\ndef cap(t): return {'x': t['id'].to_numpy().clip(0, MOST)}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(workers, "_is_worth_processes", lambda job, count: count > 1)
+    module = importlib.import_module("my_cap")
+    module.MOST = 90  # the first rows do not show this
+    with pytest.warns(gl.LoaderWarning, match="uses 'MOST', which differs"):
+        prepared = gl.prepare(data, tmp_path / "out", transform=module.cap, workers=2)
+    assert table_of(prepared)["x"].to_pylist() == [min(number, 90) for number in range(103)]
+
+
+@pytest.mark.slow
+def test_a_library_that_differs_in_worker_processes_is_an_error(tmp_path, data, monkeypatch):
+    code = "import math\ndef scale(t): return {'x': t['id'].to_numpy() * getattr(math, 'scale', 1.0)}"
+    (tmp_path / "my_scaling.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(workers, "_is_worth_processes", lambda job, count: count > 1)
     module = importlib.import_module("my_scaling")
-    module.SCALE = 1.1
+    monkeypatch.setattr(module.math, "scale", 1.1, raising=False)
     with refused(ValueError, "other results in a worker process"):
         gl.prepare(data, tmp_path / "out", transform=module.scale, workers=2)
     prepared = gl.prepare(data, tmp_path / "out", transform=module.scale, workers=1)
