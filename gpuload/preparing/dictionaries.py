@@ -56,7 +56,7 @@ def widen_full_indices(schema: pa.Schema, categories: Categories) -> tuple[pa.Sc
     """Files may each have few enough categories for their indices, and too many together."""
     fields, kept = [], dict(categories)
     for field in schema:
-        if field.name in categories and len(categories[field.name]) > 2 ** (field.type.index_type.bit_width - 1):
+        if field.name in categories and len(categories[field.name]) > _most_categories(field.type.index_type):
             wider = pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered)
             warn(
                 f"Column {field.name!r} has {len(categories[field.name]):,} distinct values in all, which is too many "
@@ -67,6 +67,10 @@ def widen_full_indices(schema: pa.Schema, categories: Categories) -> tuple[pa.Sc
                 del kept[field.name]
         fields.append(field)
     return pa.schema(fields, schema.metadata), kept
+
+
+def _most_categories(index_type: pa.DataType) -> int:
+    return int(2 ** (index_type.bit_width - pa.types.is_signed_integer(index_type)))
 
 
 def restore_types(table: pa.Table, schema: pa.Schema, categories: Categories) -> pa.Table:

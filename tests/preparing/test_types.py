@@ -149,3 +149,10 @@ def test_the_page_decoder_reads_the_output_and_notices_damage(tmp_path):
         file.write(b"damage")
     with refused(ValueError, "damaged"):
         list(gl.Loader(tmp_path / "out", 5000))
+
+
+@needs_new_pyarrow
+def test_unsigned_indices_count_twice_as_many_categories_as_in_an_enum_of_polars(tmp_path):
+    words = pa.DictionaryArray.from_arrays(pa.array(range(200), pa.uint8()), list(map(str, range(200))), ordered=True)
+    stored = pq.read_table(source := write(tmp_path / "in", {"word": words}, 200))
+    assert table_of(gl.prepare(source, tmp_path / "out")) == stored
