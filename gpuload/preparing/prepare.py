@@ -1,7 +1,9 @@
 """prepare, the public function that rewrites a data set."""
 
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -205,4 +207,17 @@ def _output_schema(table: MappedTable) -> pa.Schema:
         if roles.role_of(field) in (roles.PANDAS_INDEX, roles.UNSCALED_SECONDS):
             field = roles.without_roles(pa.schema([field])).field(0)
         fields.append(field)
-    return pa.schema(fields, table.rows.info.schema.metadata)
+    metadata = table.rows.info.schema.metadata
+    retyped = {field.name for field in fields if field.type != stored.get(field.name, field).type}
+    return pa.schema(fields, metadata and _without_pandas_types(metadata, retyped))
+
+
+def _without_pandas_types(metadata: dict[bytes, bytes], names: set[str]) -> dict[bytes, bytes]:
+    """pandas would convert these columns back to the types that they had before the transform."""
+    with suppress(ValueError, KeyError, TypeError):
+        frame = json.loads(metadata[b"pandas"])
+        if stale := [column for column in frame["columns"] if column.get("field_name", column["name"]) in names]:
+            for column in stale:
+                column.update(pandas_type="object", numpy_type="object", metadata=None)
+            return metadata | {b"pandas": json.dumps(frame).encode()}
+    return metadata

@@ -123,3 +123,16 @@ def test_other_readers_fail_on_an_unfinished_output_and_read_a_complete_one(sour
     ran.before = None
     gl.prepare(source, tmp_path / "out", shuffle=True)
     assert [read() for read in readers] == [expected] * 3
+
+
+def test_pandas_reads_the_types_that_a_transform_gave(tmp_path):
+    counts, times = pd.array([1, 2], "Int64"), pd.date_range("2020", periods=2, tz="Europe/Paris")
+    frame = pd.DataFrame({"share": counts, "kept": counts, "month": pd.period_range("2020", periods=2), "time": times})
+    frame.to_parquet(tmp_path / "in.parquet")
+
+    def retype(table):
+        return {"share": [0.5, 0.5], "month": [1, 1], "time": table["time"].cast("timestamp[us]")}
+
+    gl.prepare(tmp_path / "in.parquet", tmp_path / "out", transform=gl.Transform(retype, passthrough=True))
+    dtypes = pd.read_parquet(tmp_path / "out").dtypes
+    assert list(map(str, dtypes)) == ["float64", "Int64", "int64", "datetime64[us]"]
