@@ -18,7 +18,7 @@ from gpuload.columns.table_info import TableInfo
 from gpuload.dataset.index import ShardIndex
 from gpuload.dataset.reading import ShardReader
 from gpuload.dataset.scans import first_rows, with_vector_size
-from gpuload.errors import OptionTypeError, one_line
+from gpuload.errors import DataError, OptionTypeError, one_line
 from gpuload.transform import frames
 from gpuload.transform.apply import apply_transform, call_transform, is_untyped, transform_inputs
 from gpuload.transform.chain import TransformChain, with_passthrough
@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _TRIAL_ROWS, _TRIAL_BYTES = 256, 4 << 20
 _MOST_TRIALS = 64  # for a function that drops rows, and may show no types until it keeps one
+_LEAST_KEPT_ROWS, _REPEATED_CALLS = 8, 3  # a random sample is very unlikely to keep so many, and then none so often
 _VERSION_ROWS = 16  # of the trial's result, which go into a folder cache's key
 
 
@@ -136,11 +137,30 @@ def _call_on_first_rows(
     step: BoundTransform, trials: Iterator[_TrialRows]
 ) -> tuple[BoundTransform, _TrialRows, pa.RecordBatch]:
     for rows in trials:
+        if not step.keeps_rows:
+            _check_forgets_rows(step, rows)
         typed = _keep_stored_types(step, rows.batch, rows.where) if step.format == "pandas" else step
         result = apply_transform(typed, rows.batch, rows.where)
         if step.keeps_rows or (len(result) and not any(map(is_untyped, result.schema.types))):
             break
     return typed, rows, result
+
+
+def _check_forgets_rows(step: BoundTransform, rows: _TrialRows) -> None:
+    """A function that drops the rows that it has seen before would lose all those that it was tried on."""
+    kept = (_count_kept(step, rows) for _ in range(1 + _REPEATED_CALLS))
+    if next(kept) >= _LEAST_KEPT_ROWS and not any(kept):
+        raise DataError(
+            f"transform kept rows of {rows.where} once, and none when it was given them again. It must not remember "
+            "earlier calls, as with a set of the values that it has seen: it may be given any rows twice, and each "
+            "worker has its own copy. To drop duplicates, find the rows to keep first, and look them up in it."
+        )
+
+
+def _count_kept(step: BoundTransform, rows: _TrialRows) -> int:
+    inputs = frames.to_format(transform_inputs(step, rows.batch, rows.where), step.format, rows.where)
+    result = call_transform(step, inputs, rows.where)
+    return len(next(iter(result.values())) if type(result) is dict else result)
 
 
 def _apply(step: BoundTransform, rows: _TrialRows) -> _TrialRows:

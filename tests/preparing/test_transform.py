@@ -176,3 +176,16 @@ def test_a_worker_process_that_dies_is_reported(tmp_path, data, monkeypatch):
     parent = os.getpid()
     with refused(ConnectionError, "A worker process died.*fewer workers="):
         gl.prepare(data, tmp_path / "out", transform=lambda t: t if os.getpid() == parent else os._exit(1), workers=2)
+
+
+def test_a_function_that_drops_the_rows_it_has_seen_is_refused(tmp_path, data):
+    seen = set()
+
+    def drop_duplicates(table):
+        new = sorted(set(table["id"].to_pylist()) - seen)
+        seen.update(new)
+        return {"id": new}
+
+    with refused(ValueError, "must not remember earlier calls"):
+        gl.prepare(data, tmp_path / "out", transform=drop_duplicates)
+    assert not (tmp_path / "out").exists()
