@@ -112,6 +112,8 @@ def check_outside_source(folder: TargetFolder, source: Sequence[Location]) -> No
         spellings = [(location.path, folder.path)]
         if not location.store.remote and not folder.store.remote:
             spellings.append((os.path.realpath(location.path), os.path.realpath(folder.path)))
+        elif location.store.remote and folder.store.remote:  # s3://, s3a:// and a `filesystem` may reach one bucket
+            spellings.append((location.path.split("://")[-1], folder.path.split("://")[-1]))
         for pattern, target in spellings:
             output = f"{target}/part-00000-of-00001.parquet"
             paths = [output, *names.folders_above(output, "")]

@@ -136,3 +136,12 @@ def test_pandas_reads_the_types_that_a_transform_gave(tmp_path):
     gl.prepare(tmp_path / "in.parquet", tmp_path / "out", transform=gl.Transform(retype, passthrough=True))
     dtypes = pd.read_parquet(tmp_path / "out").dtypes
     assert list(map(str, dtypes)) == ["float64", "Int64", "int64", "datetime64[us]"]
+
+
+def test_a_target_inside_the_source_is_refused_however_the_bucket_is_spelled(s3, tmp_path):
+    pq.write_table(pa.table({"id": [1]}), tmp_path / "a.parquet")
+    s3.fs.put_file(str(tmp_path / "a.parquet"), f"{s3.bucket}/in/a.parquet")
+    options = {"endpoint_url": s3.url, "key": KEY, "secret": SECRET}
+    for source in f"s3a://{s3.bucket}/in", gl.Dataset(f"{s3.bucket}/in", filesystem=s3.fs):
+        with refused(ValueError, "lies inside the source"):
+            gl.prepare(source, f"s3://{s3.bucket}/in/out", storage_options=options)
