@@ -1,7 +1,9 @@
 """prepare, the public function that rewrites a data set."""
 
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +93,7 @@ def prepare(
     state = target.read_state(folder)
 
     data._upgrade_index()
-    call = PrepareCall(data._index, data._transforms, own_transform, order)
+    call = PrepareCall(data._index, data._transforms, own_transform, order, FileRunner(cluster))
     order.check_sortable(call.table.info.schema)
     check_writable(call.table.info.schema)
     if state.call:
@@ -126,12 +128,14 @@ class _Preparation:
         """Do what is left of the work, or wait while another process does it."""
         try:
             if not (state := self._wait_for_turn()).is_complete:
+                recorded = state.call and state.call.get("source_files")
+                source_files = {"source_files": recorded or self._call.source_files.record()}
                 if not state.call:
-                    target.mark_unfinished(self._folder, self._call.record())
+                    target.mark_unfinished(self._folder, self._call.record() | source_files)
                 if not (files := state.files):
                     staged = self._write_rows()
                     self._claim.check_held()
-                    files = target.write_manifest(self._folder, self._call.record(), staged)
+                    files = target.write_manifest(self._folder, self._call.record() | source_files, staged)
                 target.complete(self._folder, files)
                 state = target.read_state(self._folder)
             return state
@@ -203,4 +207,17 @@ def _output_schema(table: MappedTable) -> pa.Schema:
         if roles.role_of(field) in (roles.PANDAS_INDEX, roles.UNSCALED_SECONDS):
             field = roles.without_roles(pa.schema([field])).field(0)
         fields.append(field)
-    return pa.schema(fields, table.rows.info.schema.metadata)
+    metadata = table.rows.info.schema.metadata
+    retyped = {field.name for field in fields if field.type != stored.get(field.name, field).type}
+    return pa.schema(fields, metadata and _without_pandas_types(metadata, retyped))
+
+
+def _without_pandas_types(metadata: dict[bytes, bytes], names: set[str]) -> dict[bytes, bytes]:
+    """pandas would convert these columns back to the types that they had before the transform."""
+    with suppress(ValueError, KeyError, TypeError):
+        frame = json.loads(metadata[b"pandas"])
+        if stale := [column for column in frame["columns"] if column.get("field_name", column["name"]) in names]:
+            for column in stale:
+                column.update(pandas_type="object", numpy_type="object", metadata=None)
+            return metadata | {b"pandas": json.dumps(frame).encode()}
+    return metadata
