@@ -90,6 +90,11 @@ def call_transform(transform: BoundTransform, table: Any, where: object) -> Any:
         raise DataError(f"transform must {rule}, but for {where} it differs in {quoted_list(differing)}.")
     if missing := [name for name in transform.declared if name not in names]:
         raise DataError(f"The Transform's schema has {quoted_list(missing)}, which it did not give for {where}.")
+    if not transform.keeps_rows and (lost := frames.names_only_in_index(result)):
+        raise DataError(
+            f"transform left {quoted_list(lost)} in its frame's index for {where}, and an index is not written. End "
+            "with .reset_index() to keep that, or with .reset_index(drop=True) to drop it."
+        )
     if transform.keeps_rows and frames.is_reordered(result):
         raise DataError(
             f"transform gave the rows of {where} in another order. It must keep their order, since a sample is "

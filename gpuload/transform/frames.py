@@ -44,6 +44,12 @@ def column_names(table: Any) -> list[str]:
     return list(table.column_names if isinstance(table, pa.Table) else table.columns)
 
 
+def names_only_in_index(frame: Any) -> list[Any]:
+    """List the named levels of a frame's index that are not also columns, as after `set_index` or `groupby`."""
+    levels = getattr(getattr(frame, "index", None), "names", ())
+    return [name for name in levels if name is not None and name not in frame.columns]
+
+
 def is_reordered(frame: Any) -> bool:
     """Say whether a frame's index still has the rows' numbers, but out of order. A reset index shows nothing."""
     if type(frame) is dict:

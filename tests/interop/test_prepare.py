@@ -100,6 +100,14 @@ def test_pandas_gets_its_frame_back(tmp_path, tiny_limits):  # noqa: F811
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out").sort_index(), frame)
 
 
+def test_a_column_that_is_left_in_pandas_index_is_not_lost(tmp_path):
+    pq.write_table(pa.table({"id": [1, 2], "x": [3, 4]}), source := tmp_path / "a.parquet")
+    with pytest.raises(gl.Error, match=r"left 'id' in its frame's index.*reset_index"):
+        gl.prepare(source, tmp_path / "out", transform=gl.Transform(lambda df: df.set_index("id"), format="pandas"))
+    kept = gl.Transform(lambda df: df.set_index("id", drop=False), format="pandas")
+    assert gl.prepare(source, tmp_path / "out", transform=kept).schema.names == ["id", "x"]
+
+
 def test_a_pandas_transform_may_drop_and_add_rows(tmp_path):
     pq.write_table(pa.table({"id": [0, 1, 2], "text": ["a b", None, "c"]}), tmp_path / "a.parquet")
     words = gl.Transform(lambda df: df.dropna().assign(text=df["text"].str.split()).explode("text"), format="pandas")
