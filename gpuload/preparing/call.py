@@ -83,7 +83,7 @@ class PrepareCall:
             # A function that draws random numbers gives other results in every trial, and is still the same.
             if old["first_results"] != step.version and self.bind(self.index).steps[number].version == step.version:
                 return f"transform {name!r} has another name, or gives other results for the first rows"
-        if "source_files" in stored and self.source_files.differ_from(stored["source_files"]):
+        if self.source_files.differ_from(stored["source_files"]):
             return "a file of its source has been changed or written again"
         return None
 

@@ -128,8 +128,8 @@ class _Preparation:
         """Do what is left of the work, or wait while another process does it."""
         try:
             if not (state := self._wait_for_turn()).is_complete:
-                recorded = state.call and state.call.get("source_files")
-                source_files = {"source_files": recorded or self._call.source_files.record()}
+                recorded = state.call["source_files"] if state.call else self._call.source_files.record()
+                source_files = {"source_files": recorded}
                 if not state.call:
                     target.mark_unfinished(self._folder, self._call.record() | source_files)
                 if not (files := state.files):
