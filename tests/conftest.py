@@ -61,7 +61,7 @@ def loads(monkeypatch):
         return decode
 
     monkeypatch.setattr(ArrowDecoder, "read_blocks", recorded(ArrowDecoder.read_blocks))
-    monkeypatch.setattr(PageDecoder, "_add_outputs", recorded(PageDecoder._add_outputs))
+    monkeypatch.setattr(PageDecoder, "read_groups", recorded(PageDecoder.read_groups))
     return seen
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 from gpuload.digests import json_digest
 from gpuload.threads import WeakFunction
 from gpuload.transform.apply import apply_transform
+from gpuload.transform.inspection import FunctionInspector
 from gpuload.transform.spec import BoundTransform
 
 
@@ -58,8 +59,6 @@ class TransformChain:
 
     def function_digests(self) -> list[str]:
         """Digest each function's code and the plain values that it uses, as they are now."""
-        from gpuload.transform.inspection import FunctionInspector  # It imports torch, which workers do not need.
-
         return [FunctionInspector(step.function).digest(without=step.mutated_values) for step in self.steps]
 
     def digest(self) -> str:

@@ -1,7 +1,6 @@
 """Converting a column that a transform has returned to an Arrow array of the right type."""
 
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuload.columns import arrow_types
+from gpuload.transform.tensors import is_torch, tensor_to_numpy
 
 CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
@@ -36,10 +36,10 @@ def _infer_array(values: Any, is_series: bool) -> pa.Array:
     """The further dimensions of an array become part of the type, so that rows arrive as a dense tensor."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return _combine_chunks(values)
-    if _is_tensor(values):
-        values = _to_numpy(values)
-    elif isinstance(values, list | tuple) and values and _is_tensor(values[0]):
-        values = [_to_numpy(row)[()] if _is_tensor(row) else row for row in values]
+    if is_torch(values):
+        values = tensor_to_numpy(values)
+    elif isinstance(values, list | tuple) and values and is_torch(values[0]):
+        values = [tensor_to_numpy(row)[()] if is_torch(row) else row for row in values]
     if not isinstance(values, np.ndarray):
         return _combine_chunks(pa.array(values, from_pandas=is_series))
     flat = pa.array(values.flatten())  # a copy, since the function may fill the same array in its next call
@@ -49,15 +49,6 @@ def _infer_array(values: Any, is_series: bool) -> pa.Array:
     if values.ndim == 2:
         return lists
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type, values.shape[1:]), lists)
-
-
-def _is_tensor(value: object) -> bool:
-    """This does not import torch, which would cost each of `prepare`'s worker processes seconds."""
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def _to_numpy(tensor: Any) -> Any:
-    return (tensor.float() if tensor.dtype == sys.modules["torch"].bfloat16 else tensor).numpy(force=True)
 
 
 def _combine_chunks(values: pa.Array | pa.ChunkedArray) -> pa.Array:

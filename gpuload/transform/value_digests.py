@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
+
+from gpuload.transform.tensors import is_torch, tensor_to_numpy
 
 MAPPINGS = (dict, ChainMap, MappingProxyType, UserDict)  # other mappings may load their items on access
 MOST_ITEMS = 256  # the items of a container that are followed one by one
@@ -23,15 +24,16 @@ MOST_ITEMS = 256  # the items of a container that are followed one by one
 _MOST_BYTES = 64 << 20  # a larger array is described by its type alone, since this runs for every pass
 _SCALARS = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, pathlib.PurePath, decimal.Decimal),
-    *(datetime.date, datetime.time, datetime.timedelta, np.generic, np.dtype, pa.DataType, pa.Scalar, torch.dtype),
+    *(datetime.date, datetime.time, datetime.timedelta, np.generic, np.dtype, pa.DataType, pa.Scalar),
 )
-_ARRAYS = (np.ndarray, torch.Tensor, pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
+_ARRAYS = (np.ndarray, pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
 _FRAMES = {(package, name) for package in ("pandas", "polars") for name in ("DataFrame", "Series")}
 
 
 def is_plain(value: object) -> bool:
     """Say whether `describe` covers the whole value, so that there is nothing inside it to follow."""
-    return isinstance(value, (*_SCALARS, *_ARRAYS, re.Pattern, set, frozenset)) or _is_frame(value)
+    is_from_library = _is_frame(value) or is_torch(value) or is_torch(value, "dtype")
+    return is_from_library or isinstance(value, (*_SCALARS, *_ARRAYS, re.Pattern, set, frozenset))
 
 
 def is_large_mapping(value: object) -> bool:
@@ -40,7 +42,7 @@ def is_large_mapping(value: object) -> bool:
 
 def describe(value: Any) -> str:
     """Describe plain data by its contents, and anything else by its name, or by its type and length."""
-    if isinstance(value, _SCALARS):
+    if isinstance(value, _SCALARS) or is_torch(value, "dtype"):
         return repr(value)
     if isinstance(value, re.Pattern):
         return repr((value.pattern, value.flags))
@@ -66,10 +68,10 @@ def _serialise(value: Any) -> str | bytes | pa.Buffer | None:
         return marshal.dumps(items, 2)  # later versions also record which objects are shared
     if _is_frame(value):
         value = pa.table(value.to_frame() if type(value).__name__ == "Series" else value)
-    if not isinstance(value, _ARRAYS) or value.nbytes > _MOST_BYTES:
+    if not (isinstance(value, _ARRAYS) or is_torch(value)) or value.nbytes > _MOST_BYTES:
         return None
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().to(torch.float32 if value.dtype == torch.bfloat16 else value.dtype).numpy()
+    if is_torch(value):
+        value = tensor_to_numpy(value)
     if isinstance(value, np.ndarray):
         data = marshal.dumps(value.tolist(), 2) if value.dtype.hasobject else value.tobytes()
         return f"{value.dtype}{value.shape}{digest(data)}"
