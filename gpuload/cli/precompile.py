@@ -24,7 +24,7 @@ _CASTS = [
 
 
 def run(args: argparse.Namespace) -> None:
-    print("Compiling the CPU's kernels. That takes a minute or two, unless they are in numba's cache.", flush=True)
+    print("Compiling the CPU's kernels. That takes a few minutes, unless they are in numba's cache.", flush=True)
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
