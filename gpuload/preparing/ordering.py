@@ -12,8 +12,7 @@ from gpuload.columns import arrow_types
 from gpuload.columns.fields import Fields
 from gpuload.columns.paths import ColumnPath, format_column
 from gpuload.errors import OptionTypeError
-
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+from gpuload.plan.splitmix import GOLDEN_RATIO, finalise
 
 
 @dataclass(frozen=True)
@@ -69,17 +68,8 @@ class RowOrder:
 
 def shuffle_keys(row_numbers: Ints, seed: int) -> Any:
     """Hash each number. Every step can be undone, so distinct numbers get distinct keys."""
-    offset = _mix(np.array([seed], np.uint64) + _GOLDEN_RATIO)
-    return _mix(_mix(row_numbers.astype(np.uint64) * _GOLDEN_RATIO) + offset)
-
-
-def _mix(values: Any) -> Any:
-    """SplitMix64's finaliser, in place."""
-    for shift, multiplier in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        values ^= values >> np.uint64(shift)
-        values *= np.uint64(multiplier)
-    values ^= values >> np.uint64(31)
-    return values
+    offset = finalise(np.array([seed], np.uint64) + GOLDEN_RATIO)
+    return finalise(finalise(row_numbers.astype(np.uint64) * GOLDEN_RATIO) + offset)
 
 
 def _comparable(column: pa.ChunkedArray, path: ColumnPath) -> pa.Array:
