@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,16 +11,15 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import cloudpickle
+import loky
 
-from gpuload.errors import OptionTypeError, one_line
 from gpuload.finalizers import Finalizer
 from gpuload.parquet.slices import ShardSlice
-from gpuload.petastorm._optional import import_optional
 from gpuload.petastorm._worker import RowGroupTask, RowGroupWorker
 from gpuload.petastorm.errors import NoDataAvailableError
 from gpuload.plan.order import hash_key, permutation
 from gpuload.threads import ThreadPool
+from gpuload.transform.pickling import pickle_for_workers
 
 _EXTRA_PREFETCH = 2  # This many tasks are submitted ahead, in addition to one for each worker.
 _STOP_SECONDS = 10
@@ -67,7 +67,8 @@ class Ventilator:
     def __init__(self, worker: RowGroupWorker, schedule: TaskSchedule, *, pool_size: int, use_processes: bool) -> None:
         """If `pool_size` is 0, tasks run on the calling thread."""
         self._worker, self._schedule, self._pool_size = worker, schedule, pool_size
-        self._pickled_worker = _pickle_worker(worker) if use_processes else None
+        problem, fix = "The transform or the predicate cannot be sent to processes", "Use reader_pool_type='thread'."
+        self._pickled_worker = pickle_for_workers(worker, problem, fix) if use_processes else None
         self._pool: _WorkerPool | None = None
         self._last_epoch, self._stopped, self.consumed = -1, False, 0
         self.reset()
@@ -162,7 +163,7 @@ def _start_threads(worker: RowGroupWorker, count: int) -> _WorkerPool:
 
 def _start_processes(pickled_worker: bytes, count: int) -> _WorkerPool:
     """Start loky's processes. Unlike those of multiprocessing, they do not run the user's script again."""
-    pool = import_optional("loky").ProcessPoolExecutor(count, initializer=_init_process, initargs=(pickled_worker,))
+    pool = loky.ProcessPoolExecutor(count, initializer=_init_process, initargs=(pickled_worker,))
     return _WorkerPool(
         submit=functools.partial(pool.submit, _run_in_process),
         close=functools.partial(pool.shutdown, kill_workers=True),
@@ -170,21 +171,11 @@ def _start_processes(pickled_worker: bytes, count: int) -> _WorkerPool:
     )
 
 
-def _pickle_worker(worker: RowGroupWorker) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(worker))
-    except Exception as error:
-        raise OptionTypeError(
-            f"The transform or the predicate cannot be sent to processes: {one_line(error)}. Use "
-            "reader_pool_type='thread'."
-        ) from error
-
-
 _process_worker: list[RowGroupWorker] = []  # In a process of the pool, this holds its one worker.
 
 
 def _init_process(pickled_worker: bytes) -> None:
-    _process_worker.append(cloudpickle.loads(pickled_worker))
+    _process_worker.append(pickle.loads(pickled_worker))
 
 
 def _run_in_process(task: RowGroupTask) -> list[Any]:

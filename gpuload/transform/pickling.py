@@ -1,4 +1,4 @@
-"""Sending work that may hold a user's transform to Dask workers."""
+"""Sending work that may hold a user's transform to Dask workers, or to other processes."""
 
 import pickle
 from typing import Any
@@ -6,16 +6,18 @@ from typing import Any
 from gpuload.errors import ClusterError, OptionTypeError, one_line
 
 
-def pickle_for_workers(work: object) -> bytes:
-    """Unlike plain pickle, this can send a lambda, or a function from a notebook."""
+def pickle_for_workers(
+    work: object,
+    problem: str = "transform cannot be sent to Dask workers",
+    fix: str = "Make what cannot be pickled inside it.",
+) -> bytes:
+    """Unlike plain pickle, this can send a lambda, or a function from a notebook. The texts are for the error."""
     import cloudpickle
 
     try:
         return bytes(cloudpickle.dumps(work))
     except Exception as error:
-        raise OptionTypeError(
-            f"transform cannot be sent to Dask workers: {one_line(error)}. Make what cannot be pickled inside it."
-        ) from error
+        raise OptionTypeError(f"{problem}: {one_line(error)}. {fix}") from error
 
 
 def unpickle_on_worker(pickled: bytes) -> Any:
