@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import fsspec
 import pyarrow.fs
@@ -23,7 +22,6 @@ _VERSION_KEYS = (
     *("generation", "ETag", "etag", "blob_id", "Content-MD5"),
     *("last_modified", "LastModified", "Last-Modified", "mtime", "modify", "modification_time", "updated", "created"),
 )
-_S3_CONNECTIONS = 128  # botocore's default is 10.
 _hub_listing_lock = threading.Lock()
 
 
@@ -86,18 +84,13 @@ class FsspecBackend:
 
     def _open(self) -> Any:
         protocol, options = self._url.public.partition("://")[0], self._options
-        user, _, password = map(unquote, self._url.login.partition(":"))
-        if protocol in ("s3", "s3a"):
-            tuning = {"max_pool_connections": _S3_CONNECTIONS} | dict(options.get("config_kwargs") or {})
-            options = ({"key": user, "secret": password} if user else {}) | options | {"config_kwargs": tuning}
-        elif self._is_http():
+        if self._is_http():
             from gpuload.storage.http_urls import SESSION_OPTIONS  # aiohttp is optional.
 
             options = options | {"client_kwargs": SESSION_OPTIONS | dict(options.get("client_kwargs") or {})}
         elif protocol in ("az", "abfs", "abfss") and self._url.query:  # adlfs does not look for a token in the URL.
             options = {"sas_token": self._url.query} | options
-        takes_login_in_url = protocol not in ("s3", "s3a") and not self._is_http()
-        url = self._with_login(self._url.public) if takes_login_in_url else self._url.public
+        url = self._url.public if self._is_http() else self._with_login(self._url.public)
         return fsspec.url_to_fs(url, **options)[0]
 
     def _overrides(self, method: str) -> bool:

@@ -12,7 +12,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
+import fsspec
 import pyarrow as pa
 import pyarrow.fs
 from fsspec.asyn import sync
@@ -27,6 +29,7 @@ _MAPPED_OPTIONS |= {"client_kwargs.endpoint_url", "client_kwargs.region_name", "
 _PLAIN_BUCKET = re.compile(r"[a-z0-9.-]+(?<!--x-s3)")  # neither an access point nor S3 Express, which sign differently
 _PLAIN_ENDPOINT = re.compile(r"https?://[^/]+/?")
 _AWS_ENDPOINT = re.compile(r"(https?)://s3(\.[a-z0-9-]+)?\.amazonaws\.com/?")
+_CONNECTIONS = 128  # botocore's default is 10.
 _CONNECT_SECONDS, _STALL_SECONDS = 5, 15  # as in s3fs
 _MOST_FAILURES = 100  # in a row, of requests that s3fs could then make; after that pyarrow is no longer tried
 _ARROW_VERSION = int(pa.__version__.split(".")[0])
@@ -64,6 +67,12 @@ class S3Backend(FsspecBackend):
             return data
 
         return read
+
+    def _open(self) -> Any:
+        user, _, password = map(unquote, self._url.login.partition(":"))
+        tuning = {"max_pool_connections": _CONNECTIONS} | dict(self._options.get("config_kwargs") or {})
+        options = ({"key": user, "secret": password} if user else {}) | self._options | {"config_kwargs": tuning}
+        return fsspec.url_to_fs(self._url.public, **options)[0]
 
     def _settings_for(self, bucket: str) -> _ClientSettings | None:
         if self._failures > _MOST_FAILURES or _client_pids - {os.getpid()}:
