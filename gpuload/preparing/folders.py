@@ -4,7 +4,7 @@ import errno
 import os
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,13 +14,11 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 
 from gpuload.errors import OptionError, ReadError, WriteError, one_line
 from gpuload.storage.access import Location, StoreOpener
-from gpuload.storage.backends import FsspecBackend
 from gpuload.storage.files import File, Range, find_file
 from gpuload.storage.remote import RemoteStore
 
 WORK = "_gpuload_work"  # Parquet readers skip names that start with an underscore.
 
-_OBJECT_STORES = {"s3", "gs", "gcs", "az", "abfs", "memory"}  # They have no folders, and write a file atomically.
 _READ_ONLY_URLS = ("http://", "https://", "hf://")
 
 
@@ -136,21 +134,8 @@ class LocalFolder(TargetFolder):
             ) from error
 
 
-class WritableRemoteStore(RemoteStore):
-    @property
-    def has_folders(self) -> bool:
-        assert isinstance(self._backend, FsspecBackend)
-        protocol = self._backend.fs.protocol
-        return _OBJECT_STORES.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
-
-    def change(self, call: Callable[..., object], *paths: str) -> None:
-        """Call `call` with the fsspec file system and its spelling of `paths`, with the retries that reads get."""
-        assert isinstance(self._backend, FsspecBackend)
-        self._with_retries(paths[-1], call, self._backend.fs, *map(self._to_native, paths), verb="write")
-
-
 class RemoteFolder(TargetFolder):
-    store: WritableRemoteStore
+    store: RemoteStore
 
     def read_range(self, name: str, size: int, span: Range) -> pa.Buffer:
         return pa.py_buffer(File(self.path_of(name), size, "", self.store).read(*span))
@@ -207,7 +192,7 @@ def open_folder(path: object, storage_options: Mapping[str, Any] | None, filesys
         )
     if isinstance(filesystem, pa.fs.FileSystem):
         filesystem = _ArrowFileSystem(filesystem, skip_instance_cache=True)
-    location = StoreOpener(storage_options, filesystem, WritableRemoteStore).place(path, "prepare's path")
+    location = StoreOpener(storage_options, filesystem).place(path, "prepare's path")
     if find_file(location.store, location.path):
         raise OptionError(f"{location.path!r} is a file. prepare writes a folder: name one that is new or empty.")
     return RemoteFolder(location) if location.store.remote else LocalFolder(location)

@@ -33,18 +33,17 @@ class Location(NamedTuple):
 class StoreOpener:
     """Opens stores with one set of options. Paths with the same origin and credentials share a store."""
 
-    def __init__(
-        self,
-        options: Mapping[str, Any] | None = None,
-        filesystem: Any = None,
-        remote_class: "type[RemoteStore] | None" = None,
-    ) -> None:
+    def __init__(self, options: Mapping[str, Any] | None = None, filesystem: Any = None) -> None:
         if options is not None and not isinstance(options, Mapping):
             raise OptionTypeError(f"storage_options must be a dict; got a {type(options).__name__}.")
         if options and filesystem is not None:
             raise OptionError("storage_options makes a file system, and filesystem gives one. Pass only one.")
-        self._options, self._filesystem, self._remote_class = options or {}, filesystem, remote_class
+        self._options, self._filesystem = options or {}, filesystem
         self._stores: dict[tuple[str, ...], RemoteStore] = {}
+
+    @property
+    def has_filesystem(self) -> bool:
+        return self._filesystem is not None
 
     def place(self, entry: object, what: str = "A source", by_url: bool = False) -> Location:
         """Resolve a path or URL. `what` names it in errors.
@@ -71,7 +70,7 @@ class StoreOpener:
         origin = (*url.public.split("/")[:3], url.login, url.query)
         if origin not in self._stores:
             secrets = [*url.secrets(), *secrets_in_options(getattr(self._filesystem, "storage_options", self._options))]
-            self._stores[origin] = (self._remote_class or RemoteStore)(self._backend(url, protocol), url, secrets)
+            self._stores[origin] = RemoteStore(self._backend(url, protocol), url, secrets)
         return Location(self._stores[origin].canonical(url.public), self._stores[origin])
 
     def _backend(self, url: Url, protocol: str) -> "FsspecBackend | ArrowBackend":

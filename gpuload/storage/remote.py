@@ -28,6 +28,7 @@ _FIRST_PAUSE = 0.1  # in seconds; it doubles with each try
 _RETRY_SECONDS = 60  # There is a time limit too, because each try may include the client's own retries.
 _MAX_REQUESTED_WAIT = 600  # in seconds, in total; the Hub counts requests over five minutes
 _REQUESTS_PER_READ = 16  # at a time
+_OBJECT_STORES = {"s3", "gs", "gcs", "az", "abfs", "memory"}  # They have no folders, and write a file atomically.
 _jitter = random.Random()  # The global generator belongs to the user.
 
 
@@ -116,6 +117,17 @@ class RemoteStore:
             self._with_retries(path, self._backend.write, self._to_native(path), contents, verb="write")
         except FileNotFoundError:
             raise ReadError(f"Cannot write {path!r}: there is no such bucket or folder.") from None
+
+    @property
+    def has_folders(self) -> bool:
+        assert isinstance(self._backend, FsspecBackend)
+        protocol = self._backend.fs.protocol
+        return _OBJECT_STORES.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
+
+    def change(self, call: Callable[..., object], *paths: str) -> None:
+        """Call `call` with the fsspec file system and its spelling of `paths`, with the retries that reads get."""
+        assert isinstance(self._backend, FsspecBackend)
+        self._with_retries(paths[-1], call, self._backend.fs, *map(self._to_native, paths), verb="write")
 
     def _open_source(self, public: str) -> str:
         """Return the backend's spelling of a source's path. Only the Hub makes requests for this."""
