@@ -37,7 +37,8 @@ def recipe_key(spec: DecodeSpec, kind_key: Sequence[object], function_digests: S
 def file_key(recipe: str, file: File, by_content: bool = True) -> str:
     """Release 0.1.0 knew a file by its footer, and not by its content."""
     identity = file.content_digest if by_content else file.footer_digest
-    return _digest([recipe, file.path, file.size, file.version, identity, file.partition])
+    mapping = [file.column_mapping.digest] if file.column_mapping else []  # it says which column a name means
+    return _digest([recipe, file.path, file.size, file.version, identity, file.partition, *mapping])
 
 
 def entry_name(recipe: str, samples: SampleSlice, by_content: bool = True) -> str:

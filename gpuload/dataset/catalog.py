@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 import pyarrow as pa
 
@@ -25,10 +26,11 @@ from gpuload.parquet.footer import Footer
 from gpuload.parquet.row_group import DatasetView
 from gpuload.parquet.selection import Selection
 from gpuload.plan.class_mix import ClassRanges
-from gpuload.storage.access import Location
+from gpuload.storage.access import Location, StoreOpener
 from gpuload.storage.files import File
-from gpuload.storage.listing import FileSelection, list_files
+from gpuload.storage.listing import FileSelection, Listing, Paths, list_files, list_iceberg_table, locations_of
 from gpuload.storage.names import natural_sort_key
+from gpuload.storage.tables.iceberg_source import is_table_object
 
 
 class Catalog:
@@ -36,26 +38,34 @@ class Catalog:
 
     def __init__(
         self,
-        source: Sequence[Location],
+        source: Paths,
+        access: StoreOpener,
         file_choice: FileSelection,
         *,
         index: Location | None,
         version: int | None,
         runner: FileRunner,
     ) -> None:
-        self.source, self.runner = source, runner  # `self.source` stays in the user's order
+        self.source, self.runner = locations_of(source, access), runner  # `self.source` stays in the user's order
         self.file_choice = file_choice
-        source = sorted(source, key=lambda location: natural_sort_key(location.path))
-        self._index_file = index_file = index and IndexFile(index, source, file_choice)
+        locations = sorted(self.source, key=lambda location: natural_sort_key(location.path))
+        self._index_file = index_file = index and IndexFile(index, locations, file_choice, access)
+        self._snapshot: Any = None  # of an Iceberg table, if this process has read its metadata
         if not (listing := index_file and index_file.listing()):
-            listing = list_files(source, file_choice, version)
-            listing = index_file.create(listing) if index_file else listing
+            if is_table_object(source):
+                fresh = list_iceberg_table(source, access, file_choice, version)
+            else:
+                fresh = list_files(locations, access, file_choice, version)
+            listing = index_file.create(fresh) if index_file else fresh
+            # Another process may have written the index file first, from another snapshot.
+            if fresh.iceberg_source and fresh.iceberg_source == listing.iceberg_source:
+                self._snapshot = fresh.files
         if index and version not in (None, listing.version):
             raise OptionError(
                 f"index={index.path!r} holds version {listing.version} of the source, and not version={version}. "
                 "Name another index file, or leave version out."
             )
-        self.listing = listing
+        self.listing: Listing = listing
 
     @property
     def has_index_file(self) -> bool:
@@ -121,17 +131,26 @@ class Catalog:
         return indexes
 
     def _index_of_table(self, subset: SubsetSpec, schema: pa.Schema) -> ShardIndex:
-        """Index a Delta table, whose log gives the schema and the partition values."""
+        """Index a Delta or an Iceberg table, whose log gives the schema and the partition values."""
         if subset.key_types:
-            raise OptionError("A Delta table's log gives the types of its keys, so leave partition_types out.")
-        files = self.listing.files
-        if not subset.initial_filter and not any(file.deleted for file in files):
-            builder = self._read_footers(files)
-            builder.check_name_case(schema)
-            return builder.build(schema, Selection())
-        if subset.initial_filter and files and (keys := [key for key, _ in files[0].partition]):
-            files = pruning.prune_by_partition(files, subset.selection(schema).expression, schema, keys)
-        return self._count(files, schema, [subset])[0]
+            raise OptionError("A table's log gives the types of its keys, so leave partition_types out.")
+        if row_filter := subset.initial_filter:
+            return self._count(self._prune_table(row_filter, schema), schema, [subset])[0]
+        files = list(self.listing.files)
+        if any(file.deleted for file in files):
+            return self._count(files, schema, [subset])[0]
+        builder = self._read_footers(files)
+        builder.check_name_case(schema)
+        return builder.build(schema, Selection())
+
+    def _prune_table(self, row_filter: Filter, schema: pa.Schema) -> Sequence[File]:
+        """Return the files that the filter cannot rule out by the table's manifests or its partition values."""
+        expression, _ = row_filter.bind(schema)
+        files = self.listing.files if self._snapshot is None else self._snapshot.matching(row_filter.conditions(schema))
+        # The files of an Iceberg table may have been written under different partition specs.
+        key_sets = {frozenset(key for key, _ in file.partition) for file in files}
+        keys = [name for name in schema.names if key_sets and all(name in key_set for key_set in key_sets)]
+        return pruning.prune_by_partition(files, expression, schema, keys) if keys else files
 
     def _index_of_files(self, subset: SubsetSpec) -> ShardIndex:
         """Index plain files. The schema is merged from those that the filter cannot rule out by their folders."""
@@ -149,7 +168,7 @@ class Catalog:
         partitions.check_stored_types(subset.key_types, schema)
         return self._count(candidates, schema, [subset])[0] if row_filter else builder.build(schema, Selection())
 
-    def _prune_by_folders(self, row_filter: Filter, keys: Sequence[pa.Field]) -> list[File]:
+    def _prune_by_folders(self, row_filter: Filter, keys: Sequence[pa.Field]) -> Sequence[File]:
         """Return the files whose partition values let some row pass, before the schema is known."""
         files, key_types = self.listing.files, {key.name: key.type for key in keys}
         if not (bound := row_filter.bind_to_keys(key_types)):  # it needs the types of other columns too
@@ -162,7 +181,7 @@ class Catalog:
                 return files
         return pruning.prune_by_partition(files, *bound, key_types)
 
-    def _add_doubtful_files(self, candidates: list[File]) -> list[File]:
+    def _add_doubtful_files(self, candidates: Sequence[File]) -> list[File]:
         """Add the files that may store other values for a key than their folders name, since stored values count."""
         chosen = set(candidates)
         others = [file for file in self.listing.files if file not in chosen]

@@ -30,22 +30,28 @@ def key_of_terms(term_lists: Sequence[Sequence[Term]]) -> str:
 
 
 def key_of_expression(expression: pc.Expression) -> str:
-    """Digest the expression's tree: its functions, their options, and its columns and literals.
-
-    Python cannot walk an Expression. But its pickle holds an Arrow IPC file, whose metadata lists the nodes in prefix
-    order, and whose columns hold the literals and the options. Only that content is used here.
-    """
+    """Digest the expression's tree: its functions, their options, and its columns and literals."""
     with suppress(pa.ArrowException, LookupError, TypeError, ValueError):
-        batch = pa.ipc.open_file(expression.__reduce__()[1][0]).get_batch(0)
         nodes = [
-            [tag, _describe_array(batch[int(text)]) if tag in ("literal", "options") else text]
-            for tag, text in _metadata_pairs(batch.select([]))
+            [tag, content if isinstance(content, str) else _describe_array(content)]
+            for tag, content in expression_nodes(expression)
         ]
         if nodes and str(pickle.loads(pickle.dumps(expression))) == str(expression):
             return json_digest(["expression", nodes])
     # This pyarrow serialises in another way, or loses something: it writes struct_field's ["a.b"] as it writes
     # ["a", "b"]. The text tells those apart. Another release may give another key, which only costs a count.
     return json_digest(["pickle", pickle.dumps(expression, 4).hex(), str(expression)])
+
+
+def expression_nodes(expression: pc.Expression) -> list[tuple[str, str | pa.Array]]:
+    """List an expression's nodes in prefix order, each as a tag with a name, or with an array of a literal or options.
+
+    Python cannot walk an Expression. But its pickle holds an Arrow IPC file, whose metadata lists the nodes, and whose
+    columns hold the literals and the options. Only that content is used here.
+    """
+    batch = pa.ipc.open_file(expression.__reduce__()[1][0]).get_batch(0)
+    pairs = _metadata_pairs(batch.select([]))
+    return [(tag, batch[int(text)] if tag in ("literal", "options") else text) for tag, text in pairs]
 
 
 def _metadata_pairs(batch: pa.RecordBatch) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from gpuload.columns.fields import Fields
 from gpuload.dataset import filter_keys
+from gpuload.dataset.implied_terms import implied_terms
 from gpuload.dataset.terms import Term, all_of, any_of
 from gpuload.errors import OptionTypeError
 from gpuload.parquet.selection import evaluate
@@ -60,6 +61,21 @@ class Filter:
                 f"filters must be true or false for a row, but {_quote(expression)} is {result_type}."
             )
         return expression, _columns_read(expression, schema)
+
+    def conditions(self, schema: pa.Schema) -> list[list[tuple[str, str, pa.Array]]]:
+        """Return lists of terms such that each row that passes meets all of one list, for a table's manifests.
+
+        They are on whole columns, and have their values in the columns' own types. Other terms are left out.
+        """
+        types = dict(zip(schema.names, schema.types, strict=True))
+        return [
+            [
+                (term.name, term.operator, values)
+                for term in terms
+                if term.name in types and (values := term.exact_values(types[term.name])) is not None
+            ]
+            for terms in self.term_lists or implied_terms(self._unbound)
+        ]
 
     def bind_to_keys(self, key_types: Mapping[str, pa.DataType]) -> tuple[pc.Expression, pa.Schema] | None:
         """Bind the filter before any file is opened, when only the partition keys have known types.

@@ -19,6 +19,7 @@ from gpuload.plan.order import ShardSpan
 from gpuload.plan.sizing import DatasetSize
 from gpuload.plan.state import DataIdentity
 from gpuload.storage.files import File
+from gpuload.storage.tables.column_mapping import ColumnMapping
 
 UNEVEN = 1.25  # rows are uneven if some shard's average row is this many times as large as the data set's
 
@@ -41,6 +42,10 @@ class ShardIndex:
         """An index from release 0.1.0 has none, and no `relative_row_sizes` either."""
         return all(file.content_digest for file in self.files)
 
+    @property
+    def column_mapping(self) -> ColumnMapping | None:
+        return self.files[0].column_mapping if self.files else None
+
     @functools.cached_property
     def view(self) -> DatasetView:
         return DatasetView(self.info.schema, self.selection)
@@ -61,9 +66,11 @@ class ShardIndex:
         parts = [names, [file.size for file in self.files], self.by_file(self.counts)]
         if self.digests.any():
             parts.append(self.digests.tolist())
+        # An Iceberg snapshot's id does not say which schema it was read in. This matters if a name has two meanings.
+        reused_names = self.column_mapping.reused_names if self.column_mapping else []
         return DataIdentity(
             fingerprint=json_digest(parts),
-            contents=json_digest([file.content_digest for file in self.files]),
+            contents=json_digest([*(file.content_digest for file in self.files), *reused_names]),
             files=len(self.files),
             samples=self.size.samples,
             names=json_digest(names),
@@ -113,6 +120,8 @@ class ShardIndex:
         common_depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, folders_by_depth)))
         first_partition = dict(self.files[0].partition if self.files else ()).items()
         shared = [pair for pair in first_partition if all(pair in file.partition for file in self.files)]
+        if self.column_mapping:  # a key may be renamed
+            shared = [("", text) for _, text in shared]
         return ["/".join(path[common_depth:]) for path in paths] + [f"{key}={text}" for key, text in shared]
 
 

@@ -64,7 +64,7 @@ class IndexBuilder:
         return self._variants or self._first_empty_variant
 
     def check_name_case(self, table_schema: pa.Schema | None = None) -> None:
-        """Refuse names that differ only by case between the files, their partition keys, and a Delta table's schema."""
+        """Refuse names that differ only by case between the files, their partition keys, and a table's schema."""
         fields_by_origin = [
             (repr(file.path), [*self._variants[variant].schema, *(pa.field(key, pa.null()) for key in keys)])
             for (variant, keys), file in self._examples.items()
@@ -120,6 +120,7 @@ class IndexBuilder:
             stored = arrow_types.leaves(self._variants[variant].schema)
             present = {path for path, arrow_type in stored if not pa.types.is_null(arrow_type)}
             for path in leaves.keys() - present - {(key,) for key in keys}:
-                if not arrow_types.is_list(leaves[path]):
+                has_default = file.column_mapping and file.column_mapping.has_default(path)
+                if not arrow_types.is_list(leaves[path]) and not has_default:
                     missing.setdefault(path, file.path)
         return missing

@@ -16,7 +16,7 @@ from gpuload.dataset.index_format import CLUSTERS, FORMAT, INDEXES, SAMPLE_COUNT
 from gpuload.errors import DataError, Error, OptionError, warn
 from gpuload.parquet.selection import Selection
 from gpuload.plan.class_mix import ClassRanges
-from gpuload.storage.access import Location
+from gpuload.storage.access import Location, StoreOpener
 from gpuload.storage.files import File
 from gpuload.storage.listing import FileSelection, Listing
 
@@ -27,8 +27,10 @@ class IndexFile:
     A record is looked up by a list of `keys`: its current key, followed by any that earlier releases used.
     """
 
-    def __init__(self, location: Location, source: Sequence[Location], file_choice: FileSelection) -> None:
-        self._location, self._source = location, source
+    def __init__(
+        self, location: Location, source: Sequence[Location], file_choice: FileSelection, access: StoreOpener
+    ) -> None:
+        self._location, self._source, self._access = location, source, access
         self._source_digest = hashlib.sha256(json.dumps([entry.path for entry in source]).encode()).hexdigest()
         self._options = {"split": list(file_choice.wanted_splits), "exclude": list(file_choice.exclude)}
         self._document = self._read()
@@ -37,7 +39,7 @@ class IndexFile:
         """Return the stored listing, or None if the file does not exist yet."""
         if not self._document:
             return None
-        listing = index_format.decode_listing(self._document, self._source)
+        listing = index_format.decode_listing(self._document, self._source, self._access)
         return listing._replace(files=list(map(_with_current_version, listing.files)))
 
     def create(self, listing: Listing) -> Listing:

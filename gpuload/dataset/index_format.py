@@ -16,11 +16,12 @@ from gpuload.columns.table_info import TableInfo
 from gpuload.dataset.index import SampleCounts, ShardIndex
 from gpuload.parquet.selection import Selection
 from gpuload.plan.class_mix import ClassRanges
-from gpuload.storage.access import Location
+from gpuload.storage.access import Location, StoreOpener
 from gpuload.storage.files import File
 from gpuload.storage.listing import Listing
+from gpuload.storage.tables.column_mapping import ColumnMapping
 
-FORMAT, VERSION = "gpuload-index", 1
+FORMAT, VERSION = "gpuload-index", 2
 INDEXES, SAMPLE_COUNTS, CLUSTERS = "choices", "cuts", "clusters"  # the sections, in which records lie under their keys
 
 Record = dict[str, Any]
@@ -29,30 +30,36 @@ Record = dict[str, Any]
 def encode_listing(listing: Listing, source: Sequence[Location], source_record: Record) -> Record:
     """Return a whole index file that has no counts yet."""
     entries = {id(location.store): number for number, location in enumerate(source)}
-    return {
+    document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 1,
         "source": source_record,
         "files": [
-            (entries[id(file.store)], file.path, file.size, file.version, file.partition, _to_base64(file.deleted))
+            (entries.get(id(file.store)), file.path, file.size, file.version, file.partition, _to_base64(file.deleted))
             for file in listing.files
         ],
         "table": listing.table and _to_base64(listing.table.serialize()),
         "table_version": listing.version,
         INDEXES: {},
     }
+    mapping = listing.files[0].column_mapping if listing.files else None
+    if mapping or listing.iceberg_source:  # Only these need version 2. A reader of version 1 would ignore the mapping.
+        document |= {"version": 2, "column_mapping": mapping and mapping.text, "iceberg": listing.iceberg_source}
+    return document
 
 
-def decode_listing(document: Record, source: Sequence[Location]) -> Listing:
+def decode_listing(document: Record, source: Sequence[Location], access: StoreOpener) -> Listing:
     """Files get the digests that any record has for them, unless it is from release 0.1.0."""
+    mapping = ColumnMapping(text) if (text := document.get("column_mapping")) else None
     files = [
         File(
             path=path,
             size=size,
             version=version,
-            store=source[entry].store,
+            store=(access.place(path) if entry is None else source[entry]).store,
             partition=tuple(map(tuple, partition)),
             deleted=base64.b64decode(deleted),
+            column_mapping=mapping,
         )
         for entry, path, size, version, partition, deleted in document["files"]
     ]
@@ -60,7 +67,12 @@ def decode_listing(document: Record, source: Sequence[Location]) -> Listing:
         for (number, footer_digest), content_digest in zip(record["files"], record.get("contents", ()), strict=False):
             if not files[number].content_digest:
                 files[number] = replace(files[number], footer_digest=footer_digest, content_digest=content_digest)
-    return Listing(files, document["table"] and _decode_schema(document["table"]), document["table_version"])
+    return Listing(
+        files,
+        table=document["table"] and _decode_schema(document["table"]),
+        version=document["table_version"],
+        iceberg_source=tuple(document["iceberg"]) if document.get("iceberg") else None,
+    )
 
 
 def encode_index(index: ShardIndex, file_numbers: Mapping[str, int]) -> Record:

@@ -20,7 +20,7 @@ from gpuload.errors import DataError
 from gpuload.parquet.conform import cast_exactly, partition_value
 from gpuload.parquet.footer import Footer
 from gpuload.parquet.row_group import DatasetView
-from gpuload.storage.files import File, Partition
+from gpuload.storage.files import File
 from gpuload_kernels import thrift
 
 _MOST_GUARANTEES = 32  # for one row group
@@ -40,7 +40,10 @@ def prune_by_partition(
     """Return the files whose values for the partition keys `keys` let some row pass."""
     fields = [schema.field(key) for key in keys]
     partitions = list(dict.fromkeys(file.partition for file in files))
-    guarantees = [all_of([_has_key_value(partition, key.name, key.type) for key in fields]) for partition in partitions]
+    guarantees = [
+        all_of([_has_value(key.name, dict(partition).get(key.name), key.type) for key in fields])
+        for partition in partitions
+    ]
     possible = {partitions[i] for i in _satisfiable(expression, guarantees, schema)}
     return [file for file in files if file.partition in possible]
 
@@ -128,7 +131,7 @@ def _simplifies_correctly(expression: str, column_type: pa.DataType) -> bool:
 def _column_cases(footer: Footer, group: int, name: str, column_type: pa.DataType) -> list[pc.Expression]:
     """List expressions on one column, one of which is true for each row. The list is empty if nothing is known."""
     if name not in footer.leaves:
-        return [_has_key_value(footer.file.partition, name, column_type)]
+        return [_has_value(name, footer.value_if_missing(name), column_type)]
     if column_type != arrow_types.unwrap(column_type) or (min_max := min_max_statistics(footer, group, name)) is None:
         return []
     try:
@@ -147,9 +150,9 @@ def _may_have_nulls(footer: Footer, group: int, name: str) -> bool:
     return bool(footer.chunks[group, footer.leaves[name][0], thrift.NULLS])  # the count is -1 if it is unknown
 
 
-def _has_key_value(partition: Partition, name: str, column_type: pa.DataType) -> pc.Expression:
-    """Guarantee that a column has the partition's value for it, which is null if it is not one of its keys."""
-    value = partition_value(dict(partition).get(name), column_type)
+def _has_value(name: str, text: str | None, column_type: pa.DataType) -> pc.Expression:
+    """Guarantee that a column has the value of a partition or a default."""
+    value = partition_value(text, column_type)
     return pc.field(name) == value if value.is_valid else pc.field(name).is_null()
 
 

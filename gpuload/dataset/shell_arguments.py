@@ -15,14 +15,18 @@ def source_arguments(dataset: Dataset) -> tuple[list[str], list[str]] | None:
     tests = [test for row_filter in filters for test in _tests(row_filter)]
     if dataset._has_store_options or dataset._transforms or subset.hash_ranges or None in tests:
         return None
+    paths, version = [location.path for location in catalog.source], dataset.version
+    if catalog.listing.iceberg_source:
+        metadata_path, version = catalog.listing.iceberg_source
+        paths = [metadata_path]
     pairs = [
         *(("--split", split) for split in catalog.file_choice.splits),
         *(("--exclude", glob) for glob in catalog.file_choice.exclude),
         *(("--filter", str(test)) for test in tests),
         *(("--partition-type", f"{key}={arrow_type}") for key, arrow_type in subset.key_types),
-        *([] if dataset.version is None else [("--table-version", str(dataset.version))]),
+        *([] if version is None else [("--table-version", str(version))]),
     ]
-    paths, options = [location.path for location in catalog.source], [word for pair in pairs for word in pair]
+    options = [word for pair in pairs for word in pair]
     values = [*paths, *(value for _, value in pairs)]
     return (paths, options) if all(text.isprintable() and not text.startswith("-") for text in values) else None
 

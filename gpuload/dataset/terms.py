@@ -79,10 +79,23 @@ class Term(NamedTuple):
             if compare:
                 return _comparison(column, column_type, compare, values)
             values = _representable(values, column_type)
+        elif column_type is not None and arrow_types.is_text(column_type):  # pyarrow does not cast nulls to text
+            values = pa.nulls(len(values), column_type)
         if compare:
             return compare(column, values[0])
         is_member = column.isin(values) if len(values) else pc.scalar(False)
         return is_member if self.operator == "in" else ~is_member
+
+    def exact_values(self, column_type: pa.DataType) -> pa.Array | None:
+        """Return the values in the column's own type, or None if that would round or change one."""
+        if self.values.null_count == len(self.values):
+            return pa.nulls(len(self.values))
+        with suppress(pa.ArrowException, OptionTypeError):
+            values = self._values_in_family(column_type)
+            cast = _cast_exactly(values, column_type) if _family(column_type) else None
+            if cast is not None and cast.cast(values.type).equals(values):
+                return cast
+        return None
 
     def _values_in_family(self, column_type: pa.DataType) -> pa.Array:
         """Parse times that are given as strings, and put plain ones in the column's zone. Refuse another family."""

@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuload.errors import DataError, quoted_list
+from gpuload.parquet.renaming import find_renames, rename_fields
+from gpuload.storage.files import File
 
 MOST_NESTING = 64  # levels of Parquet's schema, where a list takes two
 
@@ -22,12 +24,19 @@ class Leaf(NamedTuple):
 
 
 class FileSchema:
-    """`child_counts` has the number of children of each element of the footer's schema. `path` is for errors."""
+    """If the file has a column mapping, all names here are its table's, and `renames` says how the file's differ.
 
-    def __init__(self, path: str, child_counts: list[int], raw_footer: bytes) -> None:
+    `child_counts` has the number of children of each element of the footer's schema.
+    """
+
+    def __init__(self, file: File, child_counts: list[int], raw_footer: bytes, is_from_spark: bool) -> None:
+        path, mapping = file.path, file.column_mapping
         offsets = _leaf_offsets(path, child_counts)
         parsed = parse_with_pyarrow(raw_footer)
         self.schema, parquet_schema = parsed.schema_arrow, parsed.metadata.schema
+        self.renames = find_renames(self.schema, mapping.fields, path) if mapping else ()
+        if self.renames:
+            self.schema = pa.schema(rename_fields(self.schema, self.renames))
         names = self.schema.names
         if (offsets[-1], len(offsets) - 1) != (len(parquet_schema), len(names)):
             raise pa.ArrowInvalid("Its schema does not add up.")
@@ -43,7 +52,6 @@ class FileSchema:
         ]
         self.is_repeated = np.array([leaf.repeated for leaf in self.leaves], bool)
         # INT96 can hold nanoseconds, but Spark writes only whole microseconds.
-        is_from_spark = any(key.startswith(b"org.apache.spark.") for key in self.schema.metadata or ())
         self.nanosecond_int96 = {
             name
             for name, arrow_type in self.types.items()

@@ -13,10 +13,12 @@ from gpuload.errors import DataError, one_line, quoted_list
 from gpuload.parquet.file_schema import FileSchema, UnindexedParquetFile, parse_with_pyarrow
 from gpuload.parquet.footer_fetch import DATA_TAIL_BYTES, fetch_footer, remember_footer
 from gpuload.storage.files import Data, File, Range, file_error_context
+from gpuload.storage.tables.column_mapping import ColumnMapping, default_text
 from gpuload_kernels import thrift
 
 # Saved states, index files and caches depend on these two, through `Footer.content_digest`.
 _PROBE_BYTES, _PROBES = 1024, 2
+_EMPTY_LIST = b"\x0c"  # of structs, in Thrift
 
 
 class Footer:
@@ -40,6 +42,7 @@ class Footer:
                 raise file.changed_error()
             structs, _ = parse_thrift(memoryview(self.raw)[:-8], thrift.FILE)
             self._parquet_schema = self.bytes_at(structs[0, thrift.SCHEMA])
+            self._key_values = int(structs[0, thrift.KEY_VALUES])
             self.file_schema = shared = self._shared_schema(structs)
             self.schema, self.types, self.leaves = shared.schema, shared.types, shared.leaf_numbers
             self.rows: list[int] = structs[structs[:, 0] == thrift.GROUP, thrift.GROUP_ROWS].tolist()
@@ -59,7 +62,7 @@ class Footer:
         """pyarrow's view of the footer. Asking it about a column chunk can abort the process, so use `chunks`."""
         if self._metadata is None:
             with file_error_context(self.file):
-                if (metadata := parse_with_pyarrow(self.raw).metadata).num_row_groups != len(self.rows):
+                if (metadata := parse_with_pyarrow(self._raw_for_pyarrow()).metadata).num_row_groups != len(self.rows):
                     raise pa.ArrowInvalid("The footer's row groups do not add up.")
             self._metadata = metadata
         return self._metadata
@@ -71,6 +74,10 @@ class Footer:
     def leaves_of(self, names: Iterable[str]) -> list[int]:
         """List the numbers of these columns' leaves. A column that the file lacks has none."""
         return [leaf for name in names for leaf in self.leaves.get(name, ())]
+
+    def value_if_missing(self, name: str) -> str | None:
+        """Return as text what a column that the file lacks holds: its partition's value, its default, or a null."""
+        return dict(self.file.partition).get(name, default_text(self.file.defaults, name))
 
     def byte_ranges(self, group: int, names: Iterable[str]) -> list[Range]:
         """List where the chunks of these columns lie in the file, in order."""
@@ -96,13 +103,29 @@ class Footer:
             **options,
         )
 
+    def _raw_for_pyarrow(self) -> bytes:
+        """Leave out a mapped file's key-value metadata, which describes its columns under their old names.
+
+        Without the writer's Arrow schema, the columns are also read in the table's own types, and need no conversion.
+        """
+        if not self.file.column_mapping or self._key_values <= 0:
+            return self.raw
+        start, length = divmod(self._key_values, 1 << thrift.LENGTH_BITS)
+        body = self.raw[:start] + _EMPTY_LIST + self.raw[start + length : -8]
+        return body + len(body).to_bytes(4, "little") + self.raw[-4:]
+
     def _shared_schema(self, structs: Any) -> FileSchema:
         """Files that have the same schema share one FileSchema, which saves most of the parsing."""
-        slot = _schema_slot(self._parquet_schema, self.bytes_at(structs[0, thrift.KEY_VALUES]))
+        key_values = self.bytes_at(self._key_values)
+        slot = _schema_slot(self._parquet_schema, key_values, self.file.column_mapping)
         if not slot:
             elements = structs[structs[:, 0] == thrift.ELEMENT]
+            child_counts, is_from_spark = (
+                elements[:, thrift.CHILDREN].tolist(),
+                b"org.apache.spark." in (key_values or b""),
+            )
             try:
-                slot.append(FileSchema(self.file.path, elements[:, thrift.CHILDREN].tolist(), self.raw))
+                slot.append(FileSchema(self.file, child_counts, self._raw_for_pyarrow(), is_from_spark))
             except pa.ArrowNotImplementedError as error:
                 raise self._unsupported_type_error(elements, error) from error
         return slot[0]
@@ -170,7 +193,7 @@ def parse_thrift(data: bytes | memoryview, root: int) -> tuple[Any, int]:
 
 
 @functools.lru_cache(8)
-def _schema_slot(schema: bytes | None, key_values: bytes | None) -> list[FileSchema]:
+def _schema_slot(schema: bytes | None, key_values: bytes | None, mapping: ColumnMapping | None) -> list[FileSchema]:
     """Return the list, empty at first, in which callers keep what they have parsed from these bytes.
 
     Parsing needs the whole footer, which must not become part of the key. `lru_cache` is safe for threads without a

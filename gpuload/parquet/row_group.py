@@ -4,6 +4,7 @@ import functools
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +12,15 @@ import pyarrow as pa
 from gpuload.arrays import Bools
 from gpuload.errors import DataError, one_line
 from gpuload.parquet import times
-from gpuload.parquet.conform import cast_exactly, partition_value
+from gpuload.parquet.conform import cast_exactly, repeat_value
 from gpuload.parquet.filtering import filter_batch
 from gpuload.parquet.footer import Footer
+from gpuload.parquet.renaming import rename_batch
 from gpuload.parquet.selection import RowMaskDigest, Selection
 from gpuload.parquet.slices import ShardSlice
 from gpuload.storage.files import File
 from gpuload.storage.ranges import ColumnChunkFile
+from gpuload.storage.tables.column_mapping import inner_defaults
 from gpuload_kernels import thrift
 
 _READ_BUFFER_BYTES = 64 << 10  # for each column; without a buffer, pyarrow reads each column chunk whole
@@ -174,15 +177,16 @@ class RowGroup:
         """Decode those of the columns that the file has, in its own types."""
         if not (leaves := self._footer.leaves_of(names)):
             return (_no_columns(min(batch_size, self.rows - start)) for start in range(0, self.rows, batch_size))
-        batches: Iterator[pa.RecordBatch] = self._reader.iter_batches(
-            batch_size, [self._group], leaves, use_threads=False
-        )
+        batches = self._read_leaves(self._reader, leaves, batch_size)
         if int96_leaves := self._footer.leaves_of(self._exact_int96.intersection(names)):
-            second_read = self._nanosecond_reader.iter_batches(
-                batch_size, [self._group], int96_leaves, use_threads=False
-            )
+            second_read = self._read_leaves(self._nanosecond_reader, int96_leaves, batch_size)
             return map(functools.partial(times.restore_nanoseconds, where=self), batches, second_read)
         return batches
+
+    def _read_leaves(self, reader: Any, leaves: Sequence[int], batch_size: int) -> Iterator[pa.RecordBatch]:
+        batches: Iterator[pa.RecordBatch] = reader.iter_batches(batch_size, [self._group], leaves, use_threads=False)
+        renames = self._footer.file_schema.renames
+        return map(functools.partial(rename_batch, renames=renames), batches) if renames else batches
 
     def _row_count_error(self, more_or_fewer: str) -> DataError:
         return DataError(
@@ -190,17 +194,14 @@ class RowGroup:
         )
 
     def _convert(self, batch: pa.RecordBatch, name: str) -> pa.Array:
-        """Return a column in the data set's type. One that the file lacks is its partition's value, or else null."""
+        """Return a column in the data set's type. One that the file lacks has the same value in every row."""
         target = self._view.types[name]
         if name in self._view.exact_times and name in self._footer.leaves and pa.types.is_timestamp(batch[name].type):
             return times.convert_unit(batch[name], target.unit, (name,), self).view(target)
         try:
             if name in self._footer.leaves:
-                return cast_exactly(batch[name], target)
-            text = dict(self._file.partition).get(name)
-            return (
-                pa.nulls(len(batch), target) if text is None else pa.repeat(partition_value(text, target), len(batch))
-            )
+                return cast_exactly(batch[name], target, inner_defaults(self._file.defaults, name))
+            return repeat_value(self._footer.value_if_missing(name), target, len(batch))
         except pa.ArrowException as error:
             raise DataError(
                 f"Column {name!r} is {str(target)!r} in the data set, and a value in {self} does not fit that. Write "
@@ -246,7 +247,7 @@ class RowGroup:
         )
 
     def _deleted_rows(self) -> Bools | None:
-        """Flag the rows that a Delta log deletes."""
+        """Flag the rows that the file's table deletes."""
         if not self._file.deleted:
             return None
         first_byte, skipped = divmod(sum(self._footer.rows[: self._group]), 8)

@@ -32,13 +32,14 @@ class PrepareCall:
     def record(self) -> dict[str, Any]:
         """Describe the call as JSON. The workers are left out, since the result does not depend on them."""
         identity, schema = self.index.identity, self.index.info.schema
+        source: list[object] = [identity.fingerprint, identity.contents, schema.names, list(map(str, schema.types))]
+        if mapping := self.index.column_mapping:  # a column may have been dropped, and added again
+            source.append(mapping.digest)
         return {
             "source": {
                 "rows": identity.samples,
                 "files": identity.files,
-                "digest": json_digest(
-                    [identity.fingerprint, identity.contents, schema.names, list(map(str, schema.types))]
-                ),
+                "digest": json_digest(source),
             },
             "shuffle": self.order.seed is not None,
             "seed": self.order.seed,

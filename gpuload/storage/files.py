@@ -1,14 +1,18 @@
 """The interface of a store, the record of a listed file, and errors that name the file."""
 
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 
+from gpuload.arrays import Bools
 from gpuload.errors import DataError, Error, ReadError
+from gpuload.storage.tables.column_mapping import ColumnMapping, Defaults
 
 Range = tuple[int, int]  # start and stop, in bytes
 Data = bytes | memoryview
@@ -48,10 +52,17 @@ class File:
     version: str  # a modification time or an ETag; empty if the store gives none
     store: Store = field(compare=False, repr=False)
     partition: Partition = field(default=(), compare=False, repr=False)
-    deleted: bytes = field(default=b"", compare=False, repr=False)  # the rows that a Delta log deletes: a zlib bitmap
+    deleted: bytes = field(default=b"", compare=False, repr=False)  # the rows that its table deletes: a zlib bitmap
+    # This counts in comparisons, because one file has other columns in two versions of a table.
+    column_mapping: ColumnMapping | None = field(default=None, repr=False)
     # The two digests come from the file's Footer, and are 0 until that has been read.
     footer_digest: int = field(default=0, compare=False, repr=False)
     content_digest: int = field(default=0, compare=False, repr=False)
+
+    @property
+    def defaults(self) -> Defaults:
+        """The values that its table gives to columns which the file lacks."""
+        return self.column_mapping.defaults if self.column_mapping else {}
 
     def read(self, start: int, stop: int) -> Data:
         return self.store.read(self, [(start, stop)])[0]
@@ -89,6 +100,11 @@ def find_file(store: Store, path: str) -> File | None:
     with suppress(FileNotFoundError):
         return store.stat(path)
     return None
+
+
+def deleted_bitmap(is_deleted: Bools) -> bytes:
+    """Return the value of `File.deleted`, given a flag for each row."""
+    return zlib.compress(np.packbits(is_deleted).tobytes()) if is_deleted.any() else b""
 
 
 @contextmanager

@@ -1,11 +1,13 @@
-"""Turns a source (files, folders, globs or a Delta table) into a list of Parquet files in one fixed order."""
+"""Turns a source (files, folders, globs or a table) into a list of Parquet files in one fixed order."""
 
+import importlib
 import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import compress, pairwise, product
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,10 +18,17 @@ from gpuload.storage.access import Location, StoreOpener
 from gpuload.storage.files import File, find_file
 from gpuload.storage.local import local_glob_root
 from gpuload.storage.tables import commit_logs
+from gpuload.storage.tables.iceberg_source import (
+    METADATA_FILE,
+    IcebergTable,
+    current_metadata_file,
+    is_table_object,
+    plain_path,
+)
 from gpuload.threads import thread_map
 
 PathLike = str | os.PathLike[str]
-Paths = PathLike | Iterable[PathLike]
+Paths = PathLike | Iterable[PathLike] | IcebergTable  # all that a source may be
 
 _REQUESTS = 64
 
@@ -36,14 +45,20 @@ _DELTA = _TableFormat(
     fix="Pass that folder as the only source, and choose its rows with filters=.",
 )
 _HUDI = _TableFormat("a Hudi", re.compile(r"/\.hoodie(/|$)"))
-_ICEBERG = _TableFormat("an Iceberg", re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$"))
+_ICEBERG = _TableFormat(
+    "an Iceberg",
+    re.compile(f"/metadata/[^/]*{METADATA_FILE.pattern}"),
+    fix="Pass the table or its metadata file as the only source, and choose its rows with filters=.",
+)
 
 
 class Listing(NamedTuple):
-    files: list[File]
-    # Only a Delta table has a schema and a version.
+    files: Sequence[File]  # a `tables.iceberg.Snapshot` lists them when it is first asked
+    # Only a Delta or an Iceberg table has a schema and a version.
     table: pa.Schema | None = None
     version: int | None = None
+    # For Iceberg: the metadata file and the option `version` that give these rows and this schema again.
+    iceberg_source: tuple[str, int | None] | None = None
 
 
 class FileSelection(NamedTuple):
@@ -88,13 +103,28 @@ class FileSelection(NamedTuple):
 def locations_of(source: Paths, access: StoreOpener) -> list[Location]:
     if hasattr(source, "batched_output"):  # Iterating over it would read all its rows.
         raise OptionTypeError("A source is a path or a URL; got a Petastorm reader. Pass the URL that it was given.")
+    if is_table_object(source):  # Its folder stands for it, since each commit makes another metadata file.
+        return [access.place(plain_path(source.metadata.location))]
     entries = list(source) if isinstance(source, Iterable) and not isinstance(source, str | bytes) else [source]
     if not entries:
         raise PathError("The source is an empty list. Give at least one Parquet file, folder or glob.")
+    for entry in entries:
+        if type(entry).__module__.startswith("pyiceberg."):
+            raise OptionTypeError(
+                f"The source has pyiceberg's {type(entry).__name__}. Pass one table by itself, and choose its rows "
+                "with filters= and version=. To join tables, use Mix."
+            )
     return list(map(access.place, entries))
 
 
-def list_files(locations: Sequence[Location], choice: FileSelection, version: int | None) -> Listing:
+def list_iceberg_table(table: IcebergTable, access: StoreOpener, choice: FileSelection, version: int | None) -> Listing:
+    origin = access.place(plain_path(table.metadata_location))
+    return _iceberg_snapshot(table.metadata, origin, access, choice, version)
+
+
+def list_files(
+    locations: Sequence[Location], access: StoreOpener, choice: FileSelection, version: int | None
+) -> Listing:
     """List the source's data files. They are sorted, so that ranks agree however their listings were ordered."""
     threads = _REQUESTS if any(location.store.remote for location in locations) else 1
     scans = thread_map("gpuload-list", threads, _scan, locations)
@@ -102,8 +132,13 @@ def list_files(locations: Sequence[Location], choice: FileSelection, version: in
         log = f"{locations[0].path}/_delta_log/"
         if any(f"{file.path}/".startswith(log) for file in scans[0].files):
             return _delta_table(locations[0], scans[0], choice, version)
+    if len(locations) == 1 and (file := _iceberg_metadata_file(locations[0], scans[0], version)):
+        metadata = _iceberg_reader(file.path).read_metadata(file)
+        return _iceberg_snapshot(metadata, Location(file.path, file.store), access, choice, version)
     if version is not None:
-        raise OptionError(f"version={version} picks a version of a Delta table, and {locations[0].path!r} is not one.")
+        raise OptionError(
+            f"version={version} picks a version of a Delta or Iceberg table, and {locations[0].path!r} is not one."
+        )
 
     files, existing_splits = list[File](), set[str]()
     for location, scan in zip(locations, scans, strict=True):
@@ -157,17 +192,44 @@ def _scan(location: Location) -> _Scan:
 def _delta_table(location: Location, scan: _Scan, choice: FileSelection, version: int | None) -> Listing:
     from gpuload.storage.tables.delta import read_table
 
+    _check_whole_table(_DELTA, location.path, choice)
+    return Listing(*read_table(location, scan.files, version))
+
+
+def _iceberg_metadata_file(location: Location, scan: _Scan, version: int | None) -> File | None:
+    if scan.is_single_file:
+        return scan.files[0] if METADATA_FILE.search(location.path) else None
+    return current_metadata_file(scan.root, scan.files, version) if scan.root == location.path else None
+
+
+def _iceberg_snapshot(
+    metadata: Any, origin: Location, access: StoreOpener, choice: FileSelection, version: int | None
+) -> Listing:
+    _check_whole_table(_ICEBERG, origin.path, choice)
+    snapshot = _iceberg_reader(origin.path).Snapshot(metadata, origin, access, version)
+    return Listing(snapshot, snapshot.schema, snapshot.version, iceberg_source=(origin.path, version))
+
+
+def _iceberg_reader(path: str) -> ModuleType:
+    try:
+        return importlib.import_module("gpuload.storage.tables.iceberg")
+    except ImportError:
+        raise OptionError(
+            f"{path!r} is an Iceberg table, whose metadata needs another package. Run: pip install 'pyiceberg>=0.12'"
+        ) from None
+
+
+def _check_whole_table(table_format: _TableFormat, path: str, choice: FileSelection) -> None:
     if choice.wanted_splits or choice.exclude:
         raise OptionError(
-            f"{location.path!r} is a Delta table, whose log says which files it has. Leave split= and exclude= out, "
+            f"{path!r} is {table_format.name} table, whose log says which files it has. Leave split= and exclude= out, "
             "and choose its rows with filters=."
         )
-    return Listing(*read_table(location, scan.files, version))
 
 
 def _named_file(scan: _Scan, choice: FileSelection) -> list[File]:
     (file,) = scan.files
-    if file.path.endswith((".metadata.json", ".metadata.json.gz")):
+    if METADATA_FILE.search(file.path):
         raise _table_error(_ICEBERG, file.path)
     return [] if choice.excludes(file.path, scan.root) else [file]
 

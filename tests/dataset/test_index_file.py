@@ -68,10 +68,10 @@ def test_a_file_that_is_not_this_source_s_index_is_refused_and_kept(tmp_path, da
     index = tmp_path / "index"
     gl.Dataset(data, index=index)
     good = index.read_bytes()
-    newer = gzip.compress(json.dumps(json.loads(gzip.decompress(good)) | {"version": 2}).encode())
+    newer = gzip.compress(json.dumps(json.loads(gzip.decompress(good)) | {"version": 3}).encode())
     for contents, source, message in [
         (good, data / "part-0.parquet", "was made for another source"),
-        (newer, data, "format version 2.*Upgrade gpuload"),
+        (newer, data, "format version 3.*Upgrade gpuload"),
         *(
             (own, data, "is damaged, or is not an index")
             for own in (good[:-9], good[:99] + b"?" + good[100:], b"", b"notes")
@@ -115,6 +115,23 @@ def test_an_index_of_format_1_opens(tmp_path):
         loader = gl.Loader(own, 8, columns=["id"])
         loader.load_state_dict(frozen["state"])
         assert flat(ids(loader)) == frozen["ids"]
+
+
+def test_an_index_of_format_2_opens_with_its_column_mapping(tmp_path):
+    """It is of an Iceberg table with renamed columns and deleted rows, which then needs no pyiceberg."""
+    bucket, index = Bucket(ROOT / "tests/frozen"), shutil.copy(ROOT / "tests/frozen/index-iceberg-v2", tmp_path)
+    data, live = gl.Dataset("iceberg", filesystem=bucket, index=index), [1, 2, 3, 5, 6, 8, 9, 10]
+    assert (bucket.reads, bucket.listings) == ([], [])
+    assert delivered(data) == {
+        "id": live,
+        "c": [10 + i for i in live],
+        "date": [19723] * 4 + [19724] * 4,
+        "e": [None] * 8,
+    }
+    frozen = json.loads((ROOT / "tests/frozen/iceberg-state-v1.json").read_text())
+    loader = gl.Loader(data.filter([("date", "==", "2024-01-02")]), 1, columns=["id"], shuffle=True)
+    loader.load_state_dict(frozen["state"])
+    assert flat(ids(loader)) == frozen["ids"]
 
 
 def test_an_index_of_format_1_opens_with_given_types_and_a_filter(tmp_path):

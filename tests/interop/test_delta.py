@@ -12,7 +12,7 @@ from deltalake import DeltaTable, write_deltalake
 import gpuload as gl
 from tests.bucket import Bucket
 from tests.support import PUBLIC, flat, ids, needs_public, refused, write_at
-from tests.values import delivered
+from tests.values import FILL, delivered
 
 UTC = datetime.UTC
 
@@ -123,10 +123,91 @@ def test_deletion_vectors_are_honoured(tmp_path, dataset):
         dataset(table)
 
 
+def alter(folder, change):
+    """Commit what `change` does to the schema's fields and the rest of the metadata, as ALTER TABLE would."""
+    commits = sorted(folder.glob("_delta_log/*.json"))
+    actions = [json.loads(line) for path in commits for line in path.read_text().splitlines()]
+    metadata = [action["metaData"] for action in actions if "metaData" in action][-1]
+    schema = json.loads(metadata["schemaString"])
+    change(schema["fields"], metadata)
+    commit(folder, len(commits), {"metaData": metadata | {"schemaString": json.dumps(schema)}})
+
+
+def swap_names(first, second):
+    first["name"], second["name"] = second["name"], first["name"]
+
+
+@pytest.mark.parametrize("mode", ["name", "id"])
+def test_column_mapping(tmp_path, dataset, mode):
+    point, table = pa.struct({"x": pa.int64(), "y": pa.int64()}), tmp_path / "t"
+    points = [{"x": i, "y": -i} for i in range(4)]
+    columns = {"id": [0, 1, 2, 3], "a": [10, 11, 12, 13], "b": [20, 21, 22, 23], "day": [1, 1, 2, 2], "point": points}
+    columns["path"] = [[one] for one in points]
+    columns["marks"] = pa.array([[("m", one)] for one in points], pa.map_(pa.string(), point))
+    write_deltalake(table, pa.table(columns), partition_by=["day"], configuration={"delta.columnMapping.mode": mode})
+
+    def row(number, **options):
+        data = dataset(table, filters=[("id", "==", number)], **options)
+        return {name: values[0] for name, values in delivered(data, cache=tmp_path / "cache").items()}
+
+    original = {
+        "id": 2,
+        "a": 12,
+        "b": 22,
+        "day": 2,
+        "point": points[2],
+        "path": [points[2]],
+        "marks": [["m", points[2]]],
+    }
+    assert row(2) == row(2, index=tmp_path / "index") == original
+
+    def rename(fields, metadata):
+        swap_names(fields[1], fields[2])
+        fields[3]["name"], metadata["partitionColumns"] = "the day", ["the day"]
+        for inner in fields[4]["type"], fields[5]["type"]["elementType"], fields[6]["type"]["valueType"]:
+            swap_names(*inner["fields"])
+
+    alter(table, rename)
+    swapped = {"x": -2, "y": 2}
+    nested = {"point": swapped, "path": [swapped], "marks": [["m", swapped]]}
+    assert row(2) == {"id": 2, "a": 22, "b": 12, "the day": 2} | nested
+    assert rows(dataset(table, filters=[("a", ">", 20), ("the day", "==", 1)])) == [1]
+
+    def drop_and_add(fields, metadata):
+        fields[2]["metadata"] = {"delta.columnMapping.id": 99, "delta.columnMapping.physicalName": "col-99"}
+        metadata["configuration"]["delta.columnMapping.maxColumnId"] = "99"
+
+    alter(table, drop_and_add)
+    assert rows(dataset(table, filters=[("a", "==", None)])) == [0, 1, 2, 3]
+    assert row(2)["a"] == FILL
+    assert row(2, version=0) == row(2, index=tmp_path / "index") == original
+
+
+def test_column_mapping_by_name_of_files_from_before_it_was_turned_on(tmp_path, dataset):
+    mapped = {"delta.columnMapping.id": 7, "delta.columnMapping.physicalName": "id"}
+    table = by_hand(tmp_path / "t", ["columnMapping"], {"delta.columnMapping.mode": "name"}, mapped)
+    alter(table, lambda fields, _: fields[0].update(name="key"))
+    assert delivered(dataset(table)) == {"key": list(range(50))}
+
+
+def test_a_renamed_int96_column_keeps_its_nanoseconds(tmp_path):
+    mapped = {"delta.columnMapping.id": 1, "delta.columnMapping.physicalName": "id"}
+    table = by_hand(tmp_path / "t", ["columnMapping"], {"delta.columnMapping.mode": "name"}, mapped)
+    write_at(
+        table / "a b.parquet", {"id": pa.array([1000, 1500], "timestamp[ns]")}, use_deprecated_int96_timestamps=True
+    )
+    alter(table, lambda fields, _: fields[0].update(name="at", type="timestamp"))
+    with refused(ValueError, "'at' has a time .* with finer digits"):
+        delivered(table)
+
+
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, dataset):
     mapped = {"delta.columnMapping.id": 1, "delta.columnMapping.physicalName": "col-1"}
-    with refused(ValueError, "uses column mapping"):
-        dataset(by_hand(tmp_path / "a", ["columnMapping"], {"delta.columnMapping.mode": "name"}, mapped))
+    with refused(ValueError, "a b.parquet' gives no field id for 'id'"):
+        dataset(by_hand(tmp_path / "a", ["columnMapping"], {"delta.columnMapping.mode": "id"}, mapped))
+    mapped["delta.columnMapping.physicalName"] = "ID"
+    with refused(ValueError, "Column 'ID' in the table's schema is spelled 'id' in"):
+        dataset(by_hand(tmp_path / "d", ["columnMapping"], {"delta.columnMapping.mode": "name"}, mapped))
     with refused(ValueError, "fromTheFuture"):
         dataset(by_hand(tmp_path / "b", ["fromTheFuture"], {}))
     with refused(ValueError, "shallow clone"):

@@ -103,12 +103,13 @@ def test_a_file_url_is_unquoted(tmp_path):
         assert gl.Dataset(url).files == [str(folder / "part-0.parquet")]
 
 
-def test_an_iceberg_table_s_files_are_not_recommended(tmp_path):
+def test_an_iceberg_table_says_what_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gpuload.storage.tables.iceberg", None)
     write_shards(tmp_path / "data", [2])
     (metadata := tmp_path / "metadata/v1.metadata.json").parent.mkdir()
     metadata.write_text("{}")
     for source in tmp_path, metadata:
-        with refused(ValueError, "is an Iceberg table.*write its rows as plain Parquet"):
+        with refused(ValueError, "is an Iceberg table.*pip install 'pyiceberg"):
             gl.Dataset(source)
 
 
@@ -151,7 +152,7 @@ def test_a_table_is_never_read_as_a_plain_folder(tmp_path, kind, mark, remote):
     path.write_text("{}")
     lake, options = ("lake", {"filesystem": Bucket(tmp_path)}) if remote else (tmp_path / "lake", {})
     sources = ["", f"/table/{below}", f"/table/{below}/*.parquet", "/**/*.parquet", f"/table/{below.split('/')[0]}"]
-    for source in sources + ["/table"] * ("Delta" not in kind):
+    for source in sources + ["/table"] * ("Hudi" in kind):
         with refused(ValueError, f"lake/table' is {kind} table"):
             gl.Dataset(f"{lake}{source}", **options)
     assert len(gl.Dataset(f"{lake}/table/{below}/part-0.parquet", **options)) == 2
@@ -183,7 +184,7 @@ def test_a_delta_table_says_what_it_needs(tmp_path, monkeypatch):
     (write_shards(tmp_path, [1]) / "_delta_log").mkdir()
     with refused(ValueError, "is a Delta table.*pip install deltalake"):
         gl.Dataset(tmp_path)
-    with refused(ValueError, "version=3 picks a version of a Delta table"):
+    with refused(ValueError, "version=3 picks a version of a Delta or Iceberg table"):
         gl.Dataset(tmp_path / "part-0.parquet", version=3)
 
 

@@ -1,1 +1,1 @@
-"""Reads the logs that say which of a folder's files are data: those of Delta, Databricks and Spark streaming."""
+"""Reads the logs that say which files are data: those of Delta, Iceberg, Databricks and Spark streaming."""

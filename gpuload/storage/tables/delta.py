@@ -2,22 +2,22 @@
 
 import re
 import tempfile
-import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
 
 from gpuload.errors import DataError, Error, OptionError, one_line, quoted_list
 from gpuload.storage.access import Location
-from gpuload.storage.files import File, find_file
+from gpuload.storage.files import File, deleted_bitmap, find_file
 from gpuload.storage.names import natural_sort_key
+from gpuload.storage.tables.column_mapping import ColumnMapping, MappedField
 from gpuload.threads import thread_map
 
-# Column mapping is refused later by its mode, and a variant column by its type.
+# A variant column is refused later, by its type.
 _SUPPORTED_FEATURES = {
     "columnMapping",
     "deletionVectors",
@@ -50,6 +50,7 @@ def read_table(location: Location, listed_files: list[File], version: int | None
             table = deltalake.DeltaTable(folder, version=version)
             _check_readable(location.path, table)
             schema, added = pa.schema(table.schema().to_arrow()), pa.table(table.get_add_actions())
+            mapping = _column_mapping(location.path, table, schema)
             if location.store.remote and "deletion_vector" in added.schema.names:
                 _download(
                     by_name, [name for name in by_name if re.search(r"deletion_vector_[^/]*\.bin$", name)], scratch
@@ -79,7 +80,7 @@ def read_table(location: Location, listed_files: list[File], version: int | None
                 f"The log of the Delta table names {path!r}, which is not there. It may have been vacuumed."
             )
         partition = tuple((key, values[row]) for key, values in keys.items())
-        files.append(replace(file, partition=partition, deleted=deleted[row]))
+        files.append(replace(file, partition=partition, deleted=deleted[row], column_mapping=mapping))
     return sorted(files, key=lambda file: natural_sort_key(file.path)), schema, int(table.version())
 
 
@@ -104,16 +105,44 @@ def _download(by_name: dict[str, File], names: list[str], folder: str) -> None:
 
 
 def _check_readable(path: str, table: Any) -> None:
-    if (mode := table.metadata().configuration.get("delta.columnMapping.mode", "none")) != "none":
-        raise OptionError(
-            f"The Delta table {path!r} uses column mapping (mode {mode!r}), which cannot be read. Drop that table "
-            "feature, or write a copy without it."
-        )
     if unknown := sorted(set(table.protocol().reader_features or ()) - _SUPPORTED_FEATURES):
         raise OptionError(
             f"The Delta table {path!r} uses {quoted_list(unknown)}, which cannot be read. Write a copy without that "
             "feature."
         )
+
+
+def _column_mapping(path: str, table: Any, schema: pa.Schema) -> ColumnMapping | None:
+    mode, protocol = table.metadata().configuration.get("delta.columnMapping.mode", "none").lower(), table.protocol()
+    # The property means nothing unless the protocol has the feature.
+    if mode == "none" or not (protocol.min_reader_version == 2 or "columnMapping" in (protocol.reader_features or ())):
+        return None
+    if mode not in ("name", "id"):
+        raise OptionError(
+            f"The Delta table {path!r} uses column mapping in mode {mode!r}, which cannot be read. Write a copy "
+            "without it."
+        )
+    return ColumnMapping.of(_mapped_fields(schema, mode))
+
+
+def _mapped_fields(fields: Iterable[pa.Field], mode: str) -> tuple[MappedField, ...]:
+    def mapped(field: pa.Field) -> MappedField:
+        children = _children(field.type, mode)
+        if mode == "id":
+            return MappedField(field.name, id=int(field.metadata[b"delta.columnMapping.id"]), children=children)
+        stored_name = field.metadata[b"delta.columnMapping.physicalName"].decode()
+        return MappedField(field.name, stored_names=(stored_name,), children=children)
+
+    return tuple(map(mapped, fields))
+
+
+def _children(arrow_type: pa.DataType, mode: str) -> tuple[MappedField, ...]:
+    if pa.types.is_struct(arrow_type):
+        return _mapped_fields(arrow_type, mode)
+    if pa.types.is_map(arrow_type):
+        parts = {"key": arrow_type.key_type, "value": arrow_type.item_type}
+        return tuple(MappedField(name, children=_children(part, mode)) for name, part in parts.items())
+    return _children(arrow_type.value_type, mode) if pa.types.is_list(arrow_type) else ()
 
 
 def _partition_values(added: pa.Table, key: str) -> list[str | None]:
@@ -130,7 +159,7 @@ def _deleted_rows(table: Any, added: pa.Table) -> list[bytes]:
     for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
         for uri, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
             mask = ~kept.values.to_numpy(zero_copy_only=False)
-            by_name[unquote(uri)[len(root) + 1 :]] = int(mask.sum()), zlib.compress(np.packbits(mask).tobytes())
+            by_name[unquote(uri)[len(root) + 1 :]] = int(mask.sum()), deleted_bitmap(mask)
     deleted = []
     for name, vector in zip(added["path"].to_pylist(), added["deletion_vector"].to_pylist(), strict=True):
         count, bitmap = by_name.get(unquote(name), (0, b""))
