@@ -38,7 +38,9 @@ def remote(request, s3, monkeypatch):
     if request.param == "pyarrow":
         once = pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=1)
         keys = {"access_key": KEY, "secret_key": SECRET, "region": "us-east-1"}
-        how = {"filesystem": pyarrow.fs.S3FileSystem(endpoint_override=s3.url, retry_strategy=once, **keys)}
+        # By default it gives up after 3 seconds, for which a busy machine may keep the server waiting. That is a retry.
+        patient = {"connect_timeout": 120, "request_timeout": 120}
+        how = {"filesystem": pyarrow.fs.S3FileSystem(endpoint_override=s3.url, retry_strategy=once, **keys, **patient)}
     return lambda path="data", **options: gl.Dataset(f"s3://{s3.bucket}/{path}", **how, **options)
 
 
