@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpuload.arrays import Ints, expand_repeats, offsets_from_sizes
+from gpuload.plan.splitmix import GOLDEN_RATIO, finalise
 
 Shuffle = bool | Literal["local"]
 MAX_LANES = 1 << 20
@@ -136,10 +137,7 @@ def hash_key(*words: str | int) -> int:
 
 def permutation(size: int, key: int) -> Ints:
     """Return range(size) sorted by SplitMix64. That is a bijection, so there are no ties and every sort agrees."""
-    x = np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(x ^ (x >> np.uint64(31)))
+    return np.argsort(finalise(np.arange(size, dtype=np.uint64) * GOLDEN_RATIO + np.uint64(key)))
 
 
 def _slice_shards(shards: Ints, starts: Ints, stops: Ints, counts: Ints, window: int) -> Ints:
