@@ -59,7 +59,7 @@ bench: .venv/ready
 	.venv/bin/python -m benchmarks
 
 .venv/ready: INSTALL = -e . --group dev
-.venv-cuda/ready: INSTALL = -e ".[cuda13,s3,gcs,azure,http,hf,delta]" --group heavy
+.venv-cuda/ready: INSTALL = -e ".[cuda13,s3,gcs,azure,http,hf,delta,iceberg]" --group heavy
 .venv-cuda/ready: ALONE = torchrec==1.8.0
 .venv-cudf/ready: INSTALL = -e ".[cuda13]" --group cudf
 .venv-petastorm/ready: INSTALL = -e ".[petastorm]" --group spark-and-tensorflow

@@ -153,7 +153,7 @@ def _warnings(
 
 def _show_text(report: dict[str, Any], all_columns: bool) -> None:
     groups, window, columns = report["row_groups"], report["window"], report["columns"]
-    version = "" if report["table_version"] is None else f", Delta version {report['table_version']}"
+    version = "" if report["table_version"] is None else f", table version {report['table_version']}"
     sizes = f"{groups['least_rows']:,} to {groups['most_rows']:,} rows (median {groups['median_rows']:,})"
     mixes = "all the data"
     if window["count"] > 1:

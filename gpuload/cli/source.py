@@ -24,7 +24,10 @@ _KEYWORDS = {"true": True, "false": False, "null": None, "none": None}
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "path", nargs="+", metavar="PATH", help="a Parquet file, folder, glob or URL, or a Delta table"
+        "path",
+        nargs="+",
+        metavar="PATH",
+        help="a Parquet file, folder, glob or URL, a Delta table, or an Iceberg table's metadata file",
     )
     command.add_argument(
         "--split", action="append", metavar="NAME", help="of a folder that has several, as in train; or all"
@@ -55,7 +58,12 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         help="for the store, as in anon=true or endpoint_url=URL; repeat it for more. Others on this machine can "
         "see arguments, so leave keys in the environment",
     )
-    command.add_argument("--table-version", type=int, metavar="N", help="of a Delta table (default: the latest)")
+    command.add_argument(
+        "--table-version",
+        type=int,
+        metavar="N",
+        help="of a Delta table, or an Iceberg snapshot's id (default: the latest)",
+    )
     command.add_argument("--json", action="store_true", help="print the result as JSON")
 
 

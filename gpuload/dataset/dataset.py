@@ -18,7 +18,8 @@ from gpuload.dataset.transform_trial import MappedTable, try_transforms
 from gpuload.dataset.vocabulary import vocabulary
 from gpuload.errors import OptionError, OptionTypeError, UnsupportedError
 from gpuload.storage.access import StoreOpener
-from gpuload.storage.listing import FileSelection, PathLike, Paths, locations_of
+from gpuload.storage.listing import FileSelection, PathLike, Paths
+from gpuload.storage.tables.iceberg_source import is_table_object, store_options
 from gpuload.transform.spec import Transform, check_transform, function_name
 
 if TYPE_CHECKING:
@@ -31,8 +32,9 @@ class Dataset:
     """Parquet files as one table. Making one reads their footers, and the columns that `filters` needs.
 
     Args:
-        source: a file, a folder, a glob or a URL, or a list of them. It may also be a Delta table's folder. Files are
-            sorted by path, with numbers compared as numbers, whatever order they were given in.
+        source: a file, a folder, a glob or a URL, or a list of them. Files are sorted by path, with numbers compared
+            as numbers, whatever order they were given in. It may also be a Delta table's folder, or an Iceberg table:
+            pyiceberg's `Table`, or the path of its metadata file.
         split: which splits to take from a folder whose files are named for them. Give a name such as "train", a list
             of names, or "all".
         exclude: globs for the files and folders to leave out, such as "*.bak".
@@ -44,7 +46,7 @@ class Dataset:
         index: a file that keeps the list of files and the counts. It is written if it does not exist. If it does,
             nothing is listed or counted again.
         client: a `distributed.Client` whose workers read the footers and count the rows.
-        version: the version of a Delta table to read. The default is the latest.
+        version: the version of a Delta table to read, or the id of an Iceberg snapshot. The default is the latest.
     """
 
     def __init__(
@@ -63,6 +65,8 @@ class Dataset:
     ) -> None:
         self._subset = SubsetSpec(check_filters(filters), key_types=check_partition_types(partition_types))
         file_choice = FileSelection.checked(split, exclude)
+        if is_table_object(source) and storage_options is None and filesystem is None:
+            storage_options = store_options(source)
         self._has_store_options = bool(storage_options) or filesystem is not None
         access, cluster = StoreOpener(storage_options, filesystem), None
         if client is not None:
@@ -72,7 +76,7 @@ class Dataset:
         index_location = None if index is None else access.place(index, "index", by_url=True)
         version = None if version is None else checks.check_int("version", version)
         self._catalog = Catalog(
-            locations_of(source, access), file_choice, index=index_location, version=version, runner=FileRunner(cluster)
+            source, access, file_choice, index=index_location, version=version, runner=FileRunner(cluster)
         )
         (self._index,) = self._catalog.indexes([self._subset])
         self._transforms: tuple[Transform, ...] = ()
@@ -95,7 +99,7 @@ class Dataset:
 
     @property
     def version(self) -> int | None:
-        """The version of a Delta table that this reads, even if the table changes. It is None for other sources."""
+        """The Delta version or the Iceberg snapshot's id that this reads, even if the table changes; or else None."""
         return self._catalog.listing.version
 
     def map(self, transform: Callable[[Any], Any] | Transform, **options: Any) -> "Dataset":

@@ -78,7 +78,10 @@ class ParquetDataset:
             map(self._index.shard, range(len(self._index.counts))),
             key=lambda row_group: (root_numbers.get(row_group.file.path, 0), row_group.file.path),
         )
-        passes = _partitions.compile_filters(filters, self._partition_keys)
+        filter_keys = self._partition_keys
+        if dataset.version is not None:  # An Iceberg table's older files may hold any value of a key that came later.
+            filter_keys = [key for key in filter_keys if all(key in dict(file.partition) for file in self._index.files)]
+        passes = _partitions.compile_filters(filters, filter_keys)
         self._row_groups = [row_group for row_group in self._all_row_groups if passes(row_group.file.partition)]
         self.pieces = [FilePiece(file) for file in dict.fromkeys(row_group.file for row_group in self._row_groups)]
 

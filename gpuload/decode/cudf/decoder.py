@@ -97,7 +97,7 @@ class CudfDecoder(Decoder):
             where += f", or in one of the {len(job.slices) - 1} that were read with it"
         with ExitStack() as tables:
             with context.stage("decode"):
-                table = tables.enter_context(self._reader.read(call))
+                table = tables.enter_context(self._reader.read(call)).renamed(plan.renames)
             if transform:
                 table = tables.enter_context(self._reader.transformed(transform.steps[0], table, where, context))
             with context.stage("decode"):

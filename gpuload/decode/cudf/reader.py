@@ -29,6 +29,7 @@ from gpuload.decode.encode import IdEncoder
 from gpuload.device.base import Buffer
 from gpuload.device.cuda import CudaDevice
 from gpuload.device.stream import wait_for
+from gpuload.parquet.renaming import Renames
 from gpuload.transform.apply import call_transform
 from gpuload.transform.spec import BoundTransform
 
@@ -39,6 +40,9 @@ _pool_lock = threading.Lock()
 class CudfTable(NamedTuple):
     table: Any  # a pylibcudf.Table
     names: Mapping[str, Any]  # each column's name, with the names of its fields
+
+    def renamed(self, renames: Renames) -> "CudfTable":
+        return self._replace(names=_renamed(self.names, renames)) if renames else self
 
 
 class _StreamHandle(NamedTuple):
@@ -197,6 +201,13 @@ def install_pool(index: int) -> None:
 def _by_name(names: Mapping[str, Any], columns: Sequence[Any]) -> dict[str, tuple[Any, Any]]:
     """Map each name to its column and to the names of that column's fields."""
     return dict(zip(names, zip(columns, names.values(), strict=True), strict=True))
+
+
+def _renamed(names: Mapping[str, Any], renames: Renames) -> dict[str, Any]:
+    """Structs inside lists are never read here, so only those outside them have fields to rename."""
+    changes = {stored_name: (name, inner) for stored_name, name, inner in renames}
+    pairs = ((changes.get(stored_name, (stored_name, ())), fields) for stored_name, fields in names.items())
+    return {name: _renamed(fields, inner) for (name, inner), fields in pairs}
 
 
 def _locate(path: ColumnPath, columns: dict[str, tuple[Any, Any]]) -> _Column:

@@ -16,6 +16,7 @@ from gpuload.decode.decimals import MOST_DIGITS
 from gpuload.decode.spec import DecodeSpec
 from gpuload.parquet.file_schema import Leaf
 from gpuload.parquet.footer import Footer
+from gpuload.parquet.renaming import Renames
 from gpuload.parquet.slices import ShardSlice
 from gpuload.transform.chain import TransformChain
 from gpuload_kernels import thrift
@@ -44,6 +45,7 @@ class CudfPlan(DecodePlan):
     schema: bytes = b""  # their compact schema
     types: tuple[tuple[InputColumn, CudfType], ...] = ()  # for the inputs of the outputs that are not refused
     list_leaves: tuple[int, ...] = ()  # those of `leaves` that are in lists
+    renames: Renames = ()  # from the names in `schema` to those of the files' table
 
 
 def plan_file(spec: DecodeSpec, footer: Footer, empty_dictionaries: Collection[int] = ()) -> CudfPlan:
@@ -73,6 +75,7 @@ def plan_file(spec: DecodeSpec, footer: Footer, empty_dictionaries: Collection[i
         list_leaves=tuple(
             leaf for leaf, stored in map(columns.leaves.__getitem__, read) if arrow_types.is_list(stored)
         ),
+        renames=footer.file_schema.renames,
     )
 
 
