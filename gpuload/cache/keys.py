@@ -16,6 +16,7 @@ from gpuload.storage.files import File
 from gpuload.transform.spec import BoundTransform
 
 _OUTPUT_FIELDS = ("key", "inputs", "rows_shape")  # the key and the shape matter only when gathering
+_PADDING_FIELDS = ("length", "value", "left", "truncate", "max_length", "multiple_of", "width_group")
 
 
 def recipe_key(spec: DecodeSpec, kind_key: Sequence[object], function_digests: Sequence[str]) -> str:
@@ -55,10 +56,10 @@ def _output_key(output: Output) -> list[object]:
             return ["dense", output.mask, output.dtype, _inputs_key(output), *later]
         case ListOutput():
             later = fields_beyond(output, *_OUTPUT_FIELDS, "dtype", "groups", "padding", "name", "is_weight")
-            if output.padding:  # of its old fields, only those behind `longest_allowed` matter before the gather
-                later += fields_beyond(output.padding, "length", "value", "left", "truncate")
+            if output.padding:  # of these fields, only those behind `longest_allowed` matter before the gather
+                later += fields_beyond(output.padding, *_PADDING_FIELDS)
             return ["lists", output.longest_allowed, output.dtype, _inputs_key(output), *later]
-    later = fields_beyond(output, *_OUTPUT_FIELDS, "value_type", "is_seed")
+    later = fields_beyond(output, *_OUTPUT_FIELDS, "value_type", "is_seed", "seed_bits")
     for column in output.inputs:
         later += fields_beyond(column, "path", "form")
     return [*(column.path for column in output.inputs), *later]

@@ -4,10 +4,14 @@ Each type of output knows its size, and which method writes it into a block and 
 calls these methods, or selects outputs with `Layout.outputs_of`, and does not ask an output for its type.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+
+from gpuload.arrays import Ints
 from gpuload.columns.casts import storage_dtype
 from gpuload.columns.coders import Coder
 from gpuload.columns.paths import ColumnPath
@@ -54,6 +58,20 @@ class Padding(NamedTuple):
     value: int  # the bits of the padding value, as a signed integer
     left: bool
     truncate: Literal["left", "right"] | None
+    max_length: int | None = None  # only without a `length`, and always with `truncate`
+    multiple_of: int = 1
+    width_group: str | None = None
+
+    @property
+    def limit(self) -> int | None:
+        """No list in a batch is longer than this."""
+        return self.length or self.max_length
+
+    def widths(self, longest: Ints) -> Ints:
+        """Return each batch's width, given its longest list after cutting."""
+        if self.length:
+            return np.full_like(longest, self.length)
+        return -(-longest // self.multiple_of) * self.multiple_of
 
 
 class OutputWriter(Protocol):
@@ -162,9 +180,12 @@ class ListOutput(NumericOutput):
         return info.values[self.inputs[0].path] * self.itemsize + 8
 
     def batch_bytes(self, info: TableInfo) -> float:
-        if self.padding and self.padding.length:
-            return self.padding.length * self.itemsize
-        return self.block_bytes(info) * (_PADDING_GUESS if self.padding else 1)
+        if not (padding := self.padding):
+            return self.block_bytes(info)
+        if padding.length:
+            return padding.length * self.itemsize
+        longest = min(self.block_bytes(info) * _PADDING_GUESS, (padding.max_length or math.inf) * self.itemsize)
+        return longest + (padding.multiple_of - 1) * self.itemsize
 
     def describe(self) -> str:
         return f"lists of {self.dtype}"
@@ -208,6 +229,7 @@ class SampleNumberOutput(Output):
     """The output of an Index, or of a Seed, which is a hash of the index and the epoch."""
 
     is_seed: bool
+    seed_bits: int = 63
 
     def deliver(self, number: int, deliverer: OutputDeliverer) -> list[Any]:
         return deliverer.sample_numbers(number, self)

@@ -59,6 +59,7 @@ def resolve(columns: Columns | None, info: TableInfo, fill: object, source_outpu
             outputs.append(replace(from_source[spec], key=(key,)))
         else:
             outputs += resolver.outputs((key,), spec)
+    _check_width_groups(outputs)
     return Layout.of(tuple(outputs), info)
 
 
@@ -110,8 +111,10 @@ class _SpecResolver:
 
     def outputs(self, key: ColumnPath, spec: object) -> Iterator[Output]:
         """Yield the outputs of one entry of `columns`. A struct or a Jagged has several."""
-        if isinstance(spec, Index | Seed):
-            yield SampleNumberOutput(key, (), is_seed=isinstance(spec, Seed))
+        if isinstance(spec, Index):
+            yield SampleNumberOutput(key, (), is_seed=False)
+        elif isinstance(spec, Seed):
+            yield SampleNumberOutput(key, (), is_seed=True, seed_bits=checks.check_int("bits", spec.bits, 1, 63))
         elif isinstance(spec, Column):
             yield self._column(key, spec, self._finder.find_one(spec, spec.name))
         elif isinstance(spec, Stack):
@@ -349,14 +352,41 @@ def _check_fits(key: ColumnPath, option: str, value: object, dtype: str) -> Any:
 
 def _check_padding(key: ColumnPath, spec: Padded, dtype: str) -> Padding:
     length = None if spec.length is None else checks.check_int("length", spec.length, 1)
+    max_length = None if spec.max_length is None else checks.check_int("max_length", spec.max_length, 1)
+    multiple_of = checks.check_int("multiple_of", spec.multiple_of, 1)
     truncate = checks.check_choice("truncate", spec.truncate, (False, True, "left", "right"))
-    if truncate and length is None:
-        raise OptionError(f"truncate={truncate!r} needs a length= to cut {format_column(key)} to.")
+    if truncate and not (length or max_length):
+        raise OptionError(f"truncate={truncate!r} needs a length= or a max_length= to cut {format_column(key)} to.")
+    if not isinstance(spec.width_group, str | None):
+        raise OptionTypeError(f"width_group must be a name, such as 'pair'; got {spec.width_group!r}.")
+    if length and (max_length or spec.width_group is not None):
+        option = "max_length" if max_length else "width_group"
+        raise OptionError(f"length= fixes the width of {format_column(key)}, so it cannot have {option}= too.")
+    if length and length % multiple_of:
+        raise OptionError(f"length={length} of {format_column(key)} is not a multiple of multiple_of={multiple_of}.")
     side = checks.check_choice("side", spec.side, ("right", "left"))
     value = _check_fits(key, "value", spec.value, dtype)
     return Padding(
         length=length,
         value=int(value.view(f"i{value.itemsize}")),
         left=side == "left",
-        truncate="right" if truncate is True else truncate or None,
+        truncate="left" if truncate == "left" else "right" if truncate or max_length else None,
+        max_length=max_length,
+        multiple_of=multiple_of,
+        width_group=spec.width_group,
     )
+
+
+def _check_width_groups(outputs: Iterable[Output]) -> None:
+    multiples: dict[str, dict[str, int]] = {}  # by group and output
+    for output in outputs:
+        if isinstance(output, ListOutput) and output.padding and output.padding.width_group is not None:
+            multiples.setdefault(output.padding.width_group, {})[output.key[0]] = output.padding.multiple_of
+    for group, members in multiples.items():
+        if len(members) == 1:
+            raise OptionError(
+                f"Only {quoted_list(members)} has width_group={group!r}. Give the same name to each Padded that must "
+                "have its width."
+            )
+        if len(set(members.values())) > 1:
+            raise OptionError(f"{quoted_list(members)} share width_group={group!r}, so they need one multiple_of=.")

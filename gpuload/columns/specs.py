@@ -100,16 +100,22 @@ class Padded:
 
     Args:
         length: T. By default it is the batch's longest list.
+        max_length: cut longer lists to this length. Unlike with `length`, T is still the batch's longest list.
+        multiple_of: round T up to a multiple of this.
+        width_group: a name. The outputs that share it have the same T in each batch.
         value: the padding.
         side: where the padding goes.
-        truncate: what to do with a list longer than `length`. True or "right" cuts off its end, and "left"
-            its start. By default it is an error.
+        truncate: what to do with a list that is too long. True or "right" cuts off its end, and "left" its start.
+            By default, `max_length` cuts off its end, and a list longer than `length` is an error.
         fill: what nulls inside lists become.
     """
 
     name: Numeric
     _: KW_ONLY
     length: int | None = None
+    max_length: int | None = None
+    multiple_of: int = 1
+    width_group: str | None = None
     value: Number = 0
     dtype: Any = None
     side: Literal["left", "right"] = "right"
@@ -144,10 +150,16 @@ class Index:
 
 @dataclass(frozen=True)
 class Seed:
-    """For each sample, an int64 of 63 random bits that depends on `seed`, the epoch and the sample, and nothing else.
+    """For each sample, a random int64 that depends on `seed`, the epoch and the sample, and nothing else.
 
     Seed a generator with it in `collate`, and augmentation repeats after a resume and at any world size.
+
+    Args:
+        bits: the values are below `2**bits`. NumPy's `RandomState` and `np.random.seed` take at most 32 bits.
     """
+
+    _: KW_ONLY
+    bits: int = 63
 
 
 Spec = Column | Stack | Ragged | Padded | Jagged | Category | Hashed | Index | Seed

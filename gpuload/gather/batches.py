@@ -116,8 +116,9 @@ class BatchDeliverer:
         return [container(values[start:stop].tolist()) for start, stop in batches]
 
     def sample_numbers(self, number: int, output: SampleNumberOutput) -> list[Any]:
-        numbers = self.gather.seeds(number) if output.is_seed else self.gather.sample_numbers(number, is_seed=False)
-        return self.export_samples(numbers, "int64")
+        if output.is_seed:
+            return self.export_samples(self.gather.seeds(number, output.seed_bits), "int64")
+        return self.export_samples(self.gather.sample_numbers(number, is_seed=False), "int64")
 
     def source_numbers(self) -> list[Any]:
         return self.export_samples(self.gather.source_numbers(), "int64")

@@ -15,6 +15,7 @@ from gpuload.decode.blocks import BlockPart
 from gpuload.device.base import Buffer, Device
 from gpuload.errors import DataError
 from gpuload.gather.tables import GatherTables
+from gpuload.gather.widths import ListPlan, settle_widths
 from gpuload.plan.schedule import Chunk
 from gpuload_kernels import tables as t
 from gpuload_kernels.lists import plan_jagged, plan_spans
@@ -75,24 +76,30 @@ class Gather:
 
         With `as_in_blocks` there is no padding, and the features of a Jagged come too, each on its own.
         """
-        gathered, copies, uploads = {}, dict[int, list[SpanCopy]](), []
-        left_out = {} if as_in_blocks else self.layout.outputs_of(JaggedFeature)
+        plans, left_out = {}, {} if as_in_blocks else self.layout.outputs_of(JaggedFeature)
         for number, output in self.layout.outputs_of(ListOutput).items():
             if number in left_out:
                 continue
             padding = _NO_PADDING if as_in_blocks else output.padding or _NO_PADDING
             picks, batch_rows = self.row_picks(output)
-            spans, counts, extents = plan_spans(
+            tables = plan_spans(
                 picks.address,
                 batch_rows,
                 *self.tables.list_addresses[number],
                 output.itemsize,
-                padding.length or t.LONGEST,
+                padding.limit or t.LONGEST,
                 padding.truncate == "left",
             )
+            plans[number] = ListPlan(*tables, batch_rows, output.itemsize, padding)
+        settle_widths(plans.values())
+        return self.copy_lists(plans)
+
+    def copy_lists(self, plans: Mapping[int, ListPlan]) -> dict[int, GatheredLists]:
+        gathered, copies, uploads = {}, dict[int, list[SpanCopy]](), []
+        for number, (spans, counts, extents, _, itemsize, padding) in plans.items():
             uploads.append(self.device.upload(Buffer.of(spans)))
-            target = self.device.empty(int(spans[-1, t.SPAN_START]) * output.itemsize)
-            copy = SpanCopy(uploads[-1].address, target.address, output.itemsize, padding.value, padding.left)
+            target = self.device.empty(int(spans[-1, t.SPAN_START]) * itemsize)
+            copy = SpanCopy(uploads[-1].address, target.address, itemsize, padding.value, padding.left)
             copies.setdefault(len(spans) - 1, []).append(copy)
             gathered[number] = GatheredLists(target, Buffer.of(counts), extents.tolist())
         self.copy_spans(copies)
@@ -131,10 +138,10 @@ class Gather:
         device.kernels.number(self.picks(device).address, self.samples, numbered, bases, target.address)
         return target
 
-    def seeds(self, number: int) -> Buffer:
+    def seeds(self, number: int, bits: int) -> Buffer:
         seeds, task = self.sample_numbers(number, is_seed=True), np.zeros(t.ENCODE_FIELDS, np.int64)
         task[t.KEYS] = task[t.IDS] = seeds.address  # they are hashed in place
-        task[t.KEY_SIZE], task[t.KEY_COUNT], task[t.BUCKETS] = 8, self.samples, 2**63 - 1
+        task[t.KEY_SIZE], task[t.KEY_COUNT], task[t.BUCKETS] = 8, self.samples, min(2**bits, 2**63 - 1)
         table = self.device.upload(Buffer.of(task))
         self.device.kernels.encode(table.address, 1, self.samples)
         return seeds
