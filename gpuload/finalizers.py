@@ -5,6 +5,7 @@ callback, the KeyboardInterrupt is printed and ignored, and training goes on.
 """
 
 import atexit
+import functools
 import os
 import threading
 import weakref
@@ -26,7 +27,8 @@ class Finalizer:
         self._owner = weakref.ref(owner, self._signals.put)  # `put` is written in C.
         self._was_called, self._pid, self._done = False, os.getpid(), threading.Event()
         # The name must not start with "gpuload-", which marks the threads that a cleanup waits for.
-        thread = threading.Thread(target=self._run, args=(function, args), name="gpuload.finalizer", daemon=True)
+        cleanup = [functools.partial(function, *args)]
+        thread = threading.Thread(target=self._run, args=[cleanup], name="gpuload.finalizer", daemon=True)
         self._thread: threading.Thread | None = thread
         thread.start()
         _unfinished.add(self)
@@ -39,10 +41,10 @@ class Finalizer:
             self._done.wait()  # This comes first, because a thread looks ended after an interrupted join.
             thread.join()
 
-    def _run(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    def _run(self, cleanup: list[Callable[[], object]]) -> None:
         try:
             self._signals.get()
-            function(*args)
+            cleanup.pop()()  # Its arguments go now, while an exit would still wait: freeing a tensor is inside torch.
         finally:
             self._thread = None  # Dropping a Thread runs Python code too.
             _unfinished.discard(self)
