@@ -2,12 +2,13 @@
 
 import runpy
 import sys
+from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.support import ROOT, run, torchrun
+from tests.support import ROOT, flat, run, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,17 @@ def test_the_demo_resumes_to_the_same_batches_and_weights():
 def test_an_example_learns(name, has_learnt, tmp_path):
     torch.manual_seed(0)
     assert has_learnt(runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"](tmp_path))
+
+
+def test_a_mixture_that_is_reweighted_twice_has_each_stages_shares_and_repeats_nothing(tmp_path):
+    torch.manual_seed(0)
+    example = runpy.run_path(str(ROOT / "examples/reweight_mixture.py"))
+    seen, loss = example["main"](tmp_path)
+    for stage, weights in zip(seen, example["STAGES"], strict=True):
+        shares = {name: count / len(stage) for name, count in Counter(name for name, _ in stage).items()}
+        assert shares == pytest.approx(weights, abs=0.005)
+    assert len(set(flat(seen))) == len(flat(seen)) == 3 * 40 * 16
+    assert loss < 0.5  # guessing gives 4.1
 
 
 def test_evaluation_on_three_ranks_counts_each_row_once(tmp_path):

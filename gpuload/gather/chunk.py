@@ -18,7 +18,7 @@ from gpuload.gather.tables import GatherTables
 from gpuload.plan.schedule import Chunk
 from gpuload_kernels import tables as t
 from gpuload_kernels.lists import plan_jagged, plan_spans
-from gpuload_kernels.samples import interleave
+from gpuload_kernels.mixing import interleave
 
 _NO_PADDING = Padding(t.RAGGED, 0, False, None)
 

@@ -33,5 +33,5 @@ def order_warnings(order: Order, world_size: int, size: DatasetSize, options: Op
         yield (
             f"The world size, {world_size}, does not divide lanes={order.lanes}, so the ranks read the data about "
             f"{rereads:.1f} times over. Pass a multiple of it as lanes=; after a restore that applies from the "
-            "next epoch."
+            "next epoch, or in a Mix at once."
         )

@@ -29,6 +29,7 @@ from gpuload.pipeline.collate import CollateOptions
 from gpuload.pipeline.prefetch import Pipeline
 from gpuload.pipeline.producer import Job, LoadRunner
 from gpuload.pipeline.stats import StatsRecorder
+from gpuload.plan.mixing import Phase
 from gpuload.plan.order import Order
 from gpuload.plan.schedule import Chunk, schedule
 from gpuload.plan.sizing import DatasetSize, EpochOrders
@@ -47,6 +48,7 @@ class PassConfig:
 
     stepping: Stepping
     orders: EpochOrders
+    phase: Phase | None  # of a mixture
     rank: int
     gpu: int | None
 
@@ -122,7 +124,7 @@ class PipelineFactory:
             [config.orders.of(start.epoch), config.orders.later],
             options.workers or ranks.share_of_cores(),
         )
-        needs = self._memory_needs(orders, config.stepping.world_size, workers)
+        needs = self._memory_needs(orders, config, workers)
         device = open_device(config.gpu, needs.pool_bytes)
         with self._explaining_grown_window(config):
             budget = divide_memory(
@@ -150,6 +152,7 @@ class PipelineFactory:
             start,
             budget.chunk_samples,
             budget.load_samples,
+            config.phase,
         )
         if sources.is_transformed:
             chunks = meter.watching_chunks(chunks, sources.sample_slice)
@@ -178,15 +181,25 @@ class PipelineFactory:
     def _can_carry(self) -> bool:
         return self.sources.kind.samples_are_rows and not self.sources.mixture
 
-    def _memory_needs(self, orders: list[Order], world_size: int, workers: int) -> MemoryNeeds:
+    def _memory_needs(self, orders: list[Order], config: PassConfig, workers: int) -> MemoryNeeds:
         """`orders` are those of the first epoch and of later ones. Memory must allow for both."""
         sources, options = self.sources, self.options
+        # For each source: the orders that it will have, each with the number of lanes that the rank reads of it.
+        by_source = [list[tuple[Order, int]]() for _ in sources.used]
+        for order in orders:
+            lanes = lanes_per_rank(order.lanes, config.stepping.world_size)
+            for own, source_order in zip(by_source, sources.orders(order), strict=True):
+                own.append((source_order, lanes))
+        if phase := config.phase:  # an epoch that began before a change keeps its windows
+            for own, name in zip(by_source, phase.shares, strict=True):
+                begun = phase.sources[name].progress.begun
+                own += [(replace(phase.order, lanes=epoch.lanes, window=epoch.window), lanes) for epoch in begun]
 
         def samples_held(windows: int) -> list[int]:
             """For each source, count the samples in so many windows of each of the rank's lanes."""
             return [
-                max(_samples_held(order, source.index.size, world_size, windows) for order in source_orders)
-                for source, *source_orders in zip(sources.used, *map(sources.orders, orders), strict=True)
+                max(_samples_held(order, source.index.size, windows * lanes) for order, lanes in own)
+                for source, own in zip(sources.used, by_source, strict=True)
             ]
 
         window, at_once = samples_held(1), samples_held(1 if self._can_carry else 2)
@@ -253,6 +266,6 @@ def _default_cache_limit(cache: Cache, device: Device, budget: Budget) -> float:
     return max(0, device.host.free_bytes() / ranks.ranks_here() - (budget.total_bytes if device.on_host else 0)) / 2
 
 
-def _samples_held(order: Order, size: DatasetSize, world_size: int, windows: int) -> int:
+def _samples_held(order: Order, size: DatasetSize, windows: int) -> int:
     lane = -(-size.samples // order.lanes) + 2 * size.largest_shard  # a shard that two lanes share is loaded whole
-    return min(size.samples, windows * min(order.window, lane) * lanes_per_rank(order.lanes, world_size))
+    return min(size.samples, windows * min(order.window, lane))

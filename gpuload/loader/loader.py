@@ -17,8 +17,8 @@ from gpuload.loader.factory import PipelineFactory
 from gpuload.loader.options import Options, refuse_unknown
 from gpuload.loader.passes import Passes
 from gpuload.loader.sources import Sources
+from gpuload.loader.states import dump_state, parse_state
 from gpuload.pipeline.stats import Stats
-from gpuload.plan.state import State
 from gpuload.samples.kind import SampleSource
 from gpuload.samples.mix import Mix
 from gpuload.storage.listing import PathLike, Paths
@@ -145,19 +145,18 @@ class Loader:
 
     def seek(self, step: int) -> None:
         """Go to `step` steps from the start of the run. This counts as a restore."""
-        self._passes.restore(checks.check_int("step", step))
+        self._passes.seek(checks.check_int("step", step))
 
     def state_dict(self, *, rewind: int = 0) -> dict[str, Any]:
         """The position after the last batch delivered, less `rewind` steps. JSON-safe, and equal on all ranks."""
-        return self._passes.state(checks.check_int("rewind", rewind)).dump(self._factory.sources.identity)
+        return dump_state(self._factory, *self._passes.state(checks.check_int("rewind", rewind)))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved position. World size, batch size, workers and device may all have changed."""
-        state = State.parse(state_dict, self._factory.sources.identity)
-        self._factory.options.order.check_agrees(state.order)
-        if self._factory.sources.mixture:
-            self._factory.options.order.check_unchanged(self._factory.sources.size, state.order)
-        self._passes.restore(state)
+        """Go on from a saved position.
+
+        World size, batch size, workers and device may all have changed, and so may the weights and sources of a Mix.
+        """
+        self._passes.restore(parse_state(self._factory, state_dict))
 
     def stats(self) -> Stats:
         """How long training has waited for batches, and for which stage. Print it for a summary."""

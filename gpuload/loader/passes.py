@@ -19,12 +19,15 @@ from gpuload.loader import ranks, torch_workers
 from gpuload.loader.advice import device_warnings, order_warnings
 from gpuload.loader.factory import PassConfig, PipelineFactory
 from gpuload.loader.progress import TransformMeter
+from gpuload.loader.states import Restored
 from gpuload.pipeline.prefetch import Pipeline
 from gpuload.pipeline.stats import Stats, StatsRecorder
 from gpuload.plan.cursor import Cursor, Pass
+from gpuload.plan.mixing import Phase
+from gpuload.plan.order import Order
 from gpuload.plan.sizing import EpochOrders
 from gpuload.plan.state import State
-from gpuload.plan.steps import EpochPosition, Stepping
+from gpuload.plan.steps import BEGINNING, EpochPosition, Stepping
 
 _MOST_PEEKS = 2  # more than this is a loop that trains on one batch for ever
 _PEEKED_IN_WORKER = 8  # batches; a DataLoader reads a few ahead of the one that is peeked at
@@ -60,7 +63,7 @@ class Passes:
         self._cursor = Cursor(factory.options.steps)
         self.recorder = StatsRecorder()
         self._factory = factory
-        self._restored_state: State | None = None
+        self._restored: Restored | None = None
         self._run: weakref.ref[_RunningPass] | None = None
         self._kept_run: _RunningPass | None = None  # holds the run, if the next pass may go on with its pipeline
         self._latest: tuple[weakref.ref[_PassIterator], Pass] | None = None  # the iterator that began last
@@ -83,20 +86,23 @@ class Passes:
         self._iterators_made += 1
         return _PassIterator(self, self._iterators_made)
 
-    def state(self, rewind: int) -> State:
+    def state(self, rewind: int) -> tuple[State, Phase | None]:
         stepping = self._factory.stepping()
-        return self.cursor.state(stepping, self._orders(stepping), rewind)
+        state = self.cursor.state(stepping, self._orders(stepping), rewind)
+        return state, self._phase(state.order)
 
     def stats(self) -> Stats:
         return self.recorder.stats(self._cache.nbytes if self._cache else 0, self._factory.sources.dropped)
 
-    def restore(self, where: State | int) -> None:
+    def restore(self, restored: Restored) -> None:
         self.check_open()
-        self._end_run()
-        self.cursor.restore(where)
-        self._is_restored = True
-        if isinstance(where, State):
-            self._restored_state = where
+        self._restored = restored
+        self._move_to(restored.state)
+
+    def seek(self, step: int) -> None:
+        self.check_open()
+        self.cursor.check_reachable(step)
+        self._move_to(step)
 
     def close(self) -> None:
         self._closed = True
@@ -119,7 +125,8 @@ class Passes:
         if (workers := torch_workers.dataloader_workers()) > 1 and not options.shards_workers:
             raise _repeated_rows_error(workers)
         rank = ranks.rank(options.rank, stepping.world_size)
-        config = PassConfig(stepping, self._orders(stepping), rank, find_device(options.device))
+        orders = self._orders(stepping)
+        config = PassConfig(stepping, orders, self._phase(orders.first), rank, find_device(options.device))
         self._check_labels_are_mixed(config)
         previous, run = self._running_pass(), _RunningPass(self.cursor.begin(stepping, config.orders), config)
         if workers and self._began_in_pid != os.getpid():
@@ -262,23 +269,40 @@ class Passes:
             "has one pass at a time, so make a second loader to read two at once."
         )
 
+    def _move_to(self, where: State | int) -> None:
+        self._end_run()
+        phase = self._restored and self._restored.phase
+        self.cursor.restore(where, phase.start if phase else BEGINNING)
+        self._is_restored = True
+
+    def _phase(self, order: Order) -> Phase | None:
+        if self._restored:
+            return self._restored.phase
+        mixture = self._factory.sources.mixture
+        return Phase.first(mixture, order) if mixture else None
+
     def _orders(self, stepping: Stepping) -> EpochOrders:
-        if state := self._restored_state:
+        if self._restored:
+            state = self._restored.state
             return self._factory.options.order.restored(self._factory.sources.size, state.order, state.mark.place.epoch)
         return self._factory.fresh_orders(stepping.world_size)
 
     def _check_labels_are_mixed(self, config: PassConfig) -> None:
         """This cannot be done when the loader is made, since a saved state or the world size may come later."""
-        factory, state = self._factory, self._restored_state
-        if state:
+        factory, restored, may_refuse = self._factory, self._restored, True
+        if restored:
             # A run that has begun goes on as it was. But a job may save a state, be refused, and restart from that.
-            has_begun = state.mark.place != EpochPosition(0, 0)
-            if has_begun or state.order != factory.fresh_orders(config.stepping.world_size).first:
+            may_refuse = (
+                restored.state.mark.place == EpochPosition(0, 0)
+                and restored.state.order == factory.fresh_orders(config.stepping.world_size).first
+            )
+            if not (may_refuse or restored.has_new_data):
                 return
         if label := factory.unmixed_label(config.orders):
-            if factory.sources.kind.samples_are_rows:
+            # Series have to be stored in order, so there is no command to offer for them.
+            if may_refuse and factory.sources.kind.samples_are_rows:
                 raise DataError(label.message)
-            self._warn_once(label.message)  # series have to be stored in order, so there is no command to offer
+            self._warn_once(label.message)
 
     def _end_run(self) -> None:
         run, self._run, self._kept_run = self._running_pass(), None, None

@@ -14,13 +14,13 @@ from gpuload.dataset.dataset import Dataset
 from gpuload.dataset.transform_trial import try_transforms
 from gpuload.decode.load import LoadRecipe, SampleSlice
 from gpuload.decode.spec import DecodeSpec
-from gpuload.digests import json_digest
 from gpuload.errors import DataError, Error, quoted_list
 from gpuload.gather.chunk import GatherFactory
 from gpuload.gather.tables import LoadedWindows
 from gpuload.loader.options import Options
 from gpuload.loader.progress import TransformMeter
 from gpuload.loader.shard_sizes import ShardSizes
+from gpuload.plan.mix_state import mixture_identity
 from gpuload.plan.mixing import Mixture
 from gpuload.plan.order import Order, ShardSpan
 from gpuload.plan.sizing import DatasetSize
@@ -69,7 +69,7 @@ class Sources:
                 if schema.names != schemas[0].names:  # the same columns, in another order
                     resolved[number] = resolver.resolve(number, schemas[0].names)
         check_same_outputs(source.names, [one.layout for one in resolved], schemas)
-        return cls(tuple(resolved), source._mixture)
+        return cls(tuple(resolved), replace(source._mixture, identities=tuple(one.index.identity for one in resolved)))
 
     def held_weakly(self, meter: TransformMeter) -> "Sources":
         """Return a copy for the pipeline's threads. They must not keep alive an object whose method is a transform."""
@@ -133,20 +133,7 @@ class Sources:
 
     @functools.cached_property
     def identity(self) -> DataIdentity:
-        identities = [source.index.identity for source in self.all]
-        if not (mixture := self.mixture):
-            return identities[0]
-        shares = zip(mixture.names, self.all, mixture.weights, strict=True)
-        described = (f"{name}: {source.index.kind.describe()} x {float(weight):.9g}" for name, source, weight in shares)
-        fingerprints, weights = [one.fingerprint for one in identities], list(map(str, mixture.weights))
-        return DataIdentity(
-            fingerprint=json_digest([fingerprints, mixture.names, weights, mixture.samples]),
-            contents=json_digest([one.contents for one in identities]),
-            files=sum(one.files for one in identities),
-            samples=mixture.samples,
-            names=json_digest([one.names for one in identities]),
-            sample_kind=f"Mix({', '.join(described)})",
-        )
+        return mixture_identity(self.mixture) if self.mixture else self.all[0].index.identity
 
     def orders(self, order: Order) -> list[Order]:
         """Return the order of each used source, given the loader's."""

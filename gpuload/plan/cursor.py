@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from gpuload.errors import OptionError
 from gpuload.plan.sizing import EpochOrders
 from gpuload.plan.state import PassPosition, State
-from gpuload.plan.steps import EpochPosition, Stepping
+from gpuload.plan.steps import BEGINNING, EpochPosition, Milestone, Stepping
 
-_START = EpochPosition(0, 0)
 _REMEMBERED_PASSES = 64  # how far back `rewind` can reach
 
 
@@ -44,12 +43,18 @@ class Cursor:
         self.peeks = 0  # first passes that were left after one batch
         # This is a saved state, or a number of steps from the start. A new loader counts as restored to step 0.
         self._restore_point: State | int = 0
+        # A state says nothing of the batches before the last change of a mixture. Steps are counted on from there.
+        self._earliest = BEGINNING
         self._passes: deque[Pass] = deque(maxlen=_REMEMBERED_PASSES)
         self._requested: int | None = None  # the number that set_epoch() has asked for the next pass
 
-    def restore(self, where: State | int) -> None:
-        self._restore_point, self._requested, self.peeks = where, None, 0
+    def restore(self, where: State | int, earliest: Milestone) -> None:
+        self._restore_point, self._requested, self.peeks, self._earliest = where, None, 0, earliest
         self._passes.clear()
+
+    def check_reachable(self, step: int) -> None:
+        if step < self._earliest.step:
+            raise self._before_change_error(f"Step {step}")
 
     def set_epoch(self, number: int) -> None:
         if self.steps == math.inf and number > 0:
@@ -103,7 +108,13 @@ class Cursor:
             position, orders = record.mark(rewind), record.orders
         else:
             position = self._restored_position(stepping)
-        return State(orders.of(position.place.epoch), position, self.steps)
+        return State(
+            order=orders.of(position.place.epoch),
+            mark=position,
+            steps=self.steps,
+            epoch_is_over=not (stepping.count(position.place.position) or stepping.stranded(position.place.position)),
+            step=self._step_at(position.place, stepping),
+        )
 
     def _pass_to_rewind(self, rewind: int) -> tuple[Pass, int]:
         """Return the pass in which going back `rewind` batches ends, and how far to go back within it."""
@@ -141,9 +152,27 @@ class Cursor:
         if number is None:
             number = (self._passes[-1].start if self._passes else restored).number + 1
         if self.steps is None:
-            return PassPosition(EpochPosition(number, 0), number, 0)
-        steps = (number - restored.number) * int(self.steps) - restored.taken
-        return PassPosition(stepping.advance(restored.place, steps), number, 0)
+            if (place := EpochPosition(number, 0)) < self._earliest.place:
+                raise self._before_change_error(f"The start of epoch {number}")
+            return PassPosition(place, number, 0)
+        if (steps := (number - restored.number) * int(self.steps) - restored.taken) >= 0:
+            return PassPosition(stepping.advance(restored.place, steps), number, 0)
+        step = max(0, self._step_at(restored.place, stepping) + steps)
+        if step < self._earliest.step:
+            raise self._before_change_error(f"The start of pass {number}")
+        return PassPosition(self._place_at(step, stepping), number, 0)
+
+    def _step_at(self, place: EpochPosition, stepping: Stepping) -> int:
+        return self._earliest.step + stepping.steps_before(place) - stepping.steps_before(self._earliest.place)
+
+    def _place_at(self, step: int, stepping: Stepping) -> EpochPosition:
+        return stepping.advance(self._earliest.place, step - self._earliest.step)
+
+    def _before_change_error(self, what: str) -> OptionError:
+        return OptionError(
+            f"{what} lies before step {self._earliest.step}, at which the Mix last changed, and the loaded state does "
+            "not know the batches from before that. To go back so far, load an earlier state."
+        )
 
     def _steps_left(self, position: PassPosition, stepping: Stepping) -> float:
         return stepping.count(position.place.position) if self.steps is None else self.steps - position.taken
@@ -151,12 +180,12 @@ class Cursor:
     def _restored_position(self, stepping: Stepping) -> PassPosition:
         """Return the restored position, counted in this loader's passes, whose length may differ from the saved one."""
         if isinstance(self._restore_point, int):
-            place, steps = stepping.advance(_START, self._restore_point), self._restore_point
+            place, steps = self._place_at(self._restore_point, stepping), self._restore_point
         else:
             saved, saved_steps = self._restore_point.mark, self._restore_point.steps
             if self.steps and saved_steps and (self.steps == math.inf) == (saved_steps == math.inf):
                 return saved._replace(taken=int(min(saved.taken, self.steps)))
-            place, steps = saved.place, stepping.steps_before(saved.place)
+            place, steps = saved.place, self._step_at(saved.place, stepping)
         if self.steps is None:
             return PassPosition(place, place.epoch, 0)
         if self.steps == math.inf or not steps:

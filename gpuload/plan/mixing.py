@@ -1,25 +1,23 @@
 """The order of a mixture: which source has each turn in a lane, and which of its samples comes then.
 
-A turn is a position counted within its lane, from the start of the first epoch.
-
-Saved states depend on every detail here. docs/order.md states the rules, and golden values freeze them.
+A run of a mixture is divided into *phases*. A new one starts wherever a state is loaded with other weights, sources,
+lanes or sizes. Saved states depend on every detail here. docs/order.md states the rules, and golden values freeze them.
 """
 
-import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuload.arrays import Ints, expand_repeats, offsets_from_sizes
-from gpuload.plan.locator import WindowLocator
-from gpuload.plan.order import EpochOrder, Order, Window, hash_key, shrink_unshuffled_window
-from gpuload.plan.steps import Runs
+from gpuload.arrays import Ints
+from gpuload.plan.order import Order, Window, hash_key
+from gpuload.plan.source_order import SourceLocator, SourceProgress
+from gpuload.plan.state import DataIdentity
+from gpuload.plan.steps import BEGINNING, EpochPosition, Milestone, Runs
+from gpuload.plan.turns import Interleaving, Turns
 from gpuload_kernels import tables as t
-from gpuload_kernels.samples import SHARE_BITS, portion
 
 _MAX_WINDOWS_PER_CHUNK = 64  # for each source
 
@@ -32,25 +30,7 @@ class Mixture:
     weights: tuple[Fraction, ...]  # These add up to 1.
     counts: tuple[Ints, ...]  # the number of samples in each shard
     samples: int  # in an epoch of the mixture
-
-    @functools.cached_property
-    def forks(self) -> Ints:
-        """A balanced tree over the sources that have weight, as the table that `interleave` takes.
-
-        Each fork sends a fixed share of its turns, evenly spaced, to the left. The root is the last row.
-        """
-        rows, full_share = [], 1 << SHARE_BITS
-
-        def add_subtree(sources: list[int]) -> int:
-            if len(sources) == 1:
-                return ~sources[0]
-            left, right = sources[: len(sources) // 2], sources[len(sources) // 2 :]
-            share = sum(self.weights[s] for s in left) * full_share // sum(self.weights[s] for s in sources)
-            rows.append((max(1, share), add_subtree(left), add_subtree(right)))
-            return len(rows) - 1
-
-        root = add_subtree([source for source, weight in enumerate(self.weights) if weight])
-        return np.array(rows or [(full_share, root, root)], np.int64)
+    identities: tuple[DataIdentity, ...] = ()  # A loader adds these, since they may need footers to be read.
 
     def order_of(self, source: int, order: Order) -> Order:
         """Return the order of one source within the mixture's `order`.
@@ -71,83 +51,110 @@ class Mixture:
         )
         return int(_MAX_WINDOWS_PER_CHUNK * min(turns_per_lane_epoch))
 
-    def turns_by_source(self, turns: Ints) -> Ints:
-        """Count how many of a lane's first n turns go to each source (a row), for each n in `turns` (a column)."""
-        counts, stack = np.zeros((len(self.names), len(turns)), np.int64), [(len(self.forks) - 1, turns)]
-        while stack:
-            fork, fork_turns = stack.pop()
-            if fork < 0:
-                counts[~fork] += fork_turns
-            else:
-                share, left, right = self.forks[fork].tolist()
-                stack += [(left, portion(fork_turns, share)), (right, fork_turns - portion(fork_turns, share))]
-        return counts
+
+class SourceRecord(NamedTuple):
+    """What a phase knows of one source."""
+
+    identity: DataIdentity
+    weight: Fraction  # 0 if it has been removed
+    window: int  # of the epochs that it begins in this phase
+    progress: SourceProgress  # at the start of the phase
 
 
-class Interleaving(NamedTuple):
-    """The arguments of `interleave`, which puts a chunk's samples, listed by source, into the order of turns."""
+@dataclass(frozen=True)
+class Phase:
+    """A part of a run in which the mixture stays the same. With the position, it gives all the batches that follow."""
 
-    starts: Ints
-    counts: Ints
-    forks: Ints
-    firsts: Ints
+    sources: Mapping[str, SourceRecord]  # those of the Mix in its order, and then all that it ever had
+    samples: int  # in an epoch of the mixture
+    order: Order
+    start: Milestone = BEGINNING
+    samples_before: int = 0  # the positions of the run that come before `start`
+    is_staggered: bool = True  # False in a run that was begun by release 0.1.0, until it changes
+
+    @classmethod
+    def first(cls, mixture: Mixture, order: Order) -> "Phase":
+        records = (
+            SourceRecord(identity, weight, mixture.order_of(number, order).window, SourceProgress())
+            for number, (identity, weight) in enumerate(zip(mixture.identities, mixture.weights, strict=True))
+        )
+        return cls(dict(zip(mixture.names, records, strict=True)), mixture.samples, order)
+
+    @property
+    def shares(self) -> dict[str, Fraction]:
+        return {name: source.weight for name, source in self.sources.items() if source.weight}
+
+    def epoch_start(self, epoch: int) -> int:
+        """Return the position in the run at which an epoch starts, or would have if it had all been in this phase."""
+        return self.samples_before + (epoch - self.start.place.epoch) * self.samples - self.start.place.position
+
+    def turns(self) -> Turns:
+        return Turns([source.weight for source in self.sources.values()], self.order.lanes, self.is_staggered)
+
+    def resumed(self, mixture: Mixture, order: Order, here: Milestone, epoch_is_over: bool) -> "Phase":
+        """Return the phase in which `mixture` goes on from `here`. A new one starts only if something has changed."""
+        wanted = Phase.first(mixture, order)
+        if self._settings() == wanted._settings():
+            phase, progress = self, {name: source.progress for name, source in self.sources.items()}
+        else:
+            samples_before = self.epoch_start(here.place.epoch) + here.place.position
+            position = mixture.samples if epoch_is_over else min(here.place.position, mixture.samples)
+            start = Milestone(EpochPosition(here.place.epoch, position), here.step)
+            phase, progress = (
+                replace(wanted, start=start, samples_before=samples_before),
+                self._progress(samples_before),
+            )
+
+        sources = {}
+        for name, source in wanted.sources.items():
+            own = progress.get(name, SourceProgress())
+            sources[name] = source._replace(
+                progress=own.with_lanes(order.lanes, source.identity.samples) if source.weight else own
+            )
+        for name, source in self.sources.items():
+            sources.setdefault(name, source._replace(weight=Fraction(0), progress=progress[name]))
+        return replace(phase, sources=sources)
+
+    def _settings(self) -> tuple[object, ...]:
+        return list(self.shares.items()), self.samples, self.order  # The order of the names counts too.
+
+    def _progress(self, position: int) -> dict[str, SourceProgress]:
+        """Work out where each source stands at a position of the run."""
+        turns = self.turns()
+        taken = turns.before(position) - turns.before(self.samples_before)
+        return {
+            name: source.progress.after(by_lane, source.identity.samples, source.window)
+            for (name, source), by_lane in zip(self.sources.items(), taken, strict=True)
+        }
 
 
 class MixtureLocator:
     """Does for runs of a mixture's turns what WindowLocator does for runs of one source's samples."""
 
-    def __init__(self, mixture: Mixture, order: Order, load_samples: int) -> None:
-        self._mixture, self._lanes = mixture, order.lanes
-        self._sizes = [int(counts.sum()) for counts in mixture.counts]
-        self._orders = [
-            shrink_unshuffled_window(mixture.order_of(source, order), counts, load_samples)
-            for source, counts in enumerate(mixture.counts)
-        ]
-        self._locators: list[dict[int, WindowLocator]] = [{} for _ in mixture.names]  # by source, then by its epoch
+    def __init__(self, mixture: Mixture, phase: Phase, load_samples: int) -> None:
+        self._turns, self._sources = phase.turns(), {}
+        # Adding this to a source's turns in a lane, as the phase's weights count them, gives the samples taken.
+        self._offsets = -self._turns.before(phase.samples_before)
+        for number, source in enumerate(phase.sources.values()):
+            if source.weight:
+                counts, order = mixture.counts[number], mixture.order_of(number, phase.order)
+                self._sources[number] = SourceLocator(number, counts, order, source.progress, load_samples)
+                self._offsets[number] += source.progress.taken or 0
 
     def locate(self, runs: Runs) -> tuple[list[Window], Ints, Interleaving]:
         """Return the windows, the table of runs sorted by source, and how to put the samples back in turn."""
-        starts = self._mixture.turns_by_source(runs.starts)
-        counts = self._mixture.turns_by_source(runs.starts + runs.counts) - starts
+        starts = self._turns.by_source(runs.lanes, runs.starts)
+        counts = self._turns.by_source(runs.lanes, runs.starts + runs.counts) - starts
+        starts += self._offsets[:, runs.lanes]
         window_numbers, tables, slot = dict[Window, int](), [], 0
         for source in np.flatnonzero(counts.any(axis=1)).tolist():
             used = counts[source] > 0
             source_runs = Runs(runs.lanes[used], starts[source, used], counts[source, used])
-            for windows, table in self._locate_in_source(source, source_runs):
+            for windows, table in self._sources[source].locate(source_runs):
                 numbers = np.array([window_numbers.setdefault(window, len(window_numbers)) for window in windows])
                 table[:, t.RUN_WINDOW] = numbers[table[:, t.RUN_WINDOW]]
                 table[:, t.RUN_SLOT] += slot
                 slot = table[-1, t.RUN_SLOT]
                 tables.append(table[:-1])
-        interleaving = Interleaving(
-            starts=runs.starts,
-            counts=runs.counts,
-            forks=self._mixture.forks,
-            firsts=offsets_from_sizes(counts.sum(axis=1)),
-        )
+        interleaving = self._turns.interleaving(runs, counts.sum(axis=1))
         return list(window_numbers), np.concatenate([*tables, [(slot, 0, 0)]]), interleaving
-
-    def _locate_in_source(self, source: int, runs: Runs) -> Iterator[tuple[list[Window], Ints]]:
-        """Split one source's runs at the ends of its epochs, and locate each part in its epoch.
-
-        With L lanes, the source's sample c in lane l is position c * L + l of its own endless sequence of epochs.
-        """
-        size, lanes, locators = self._sizes[source], self._lanes, self._locators[source]
-        first = runs.starts * lanes + runs.lanes
-        last = first + (runs.counts - 1) * lanes
-        run, nth_epoch = expand_repeats(last // size - first // size + 1)
-        epochs = first[run] // size + nth_epoch
-        # `low` and `high` bound each part's positions within its epoch.
-        low, high = first[run] - epochs * size, np.minimum(last[run] - epochs * size, size - 1)
-        low = np.where(low < 0, low % lanes, low)
-        epochs, low, high = (array[low <= high] for array in (epochs, low, high))  # A small source misses some lanes.
-        parts = Runs(lanes=low % lanes, starts=low // lanes, counts=(high - low) // lanes + 1)
-
-        for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(epochs)) + 1, len(epochs)]):
-            if (epoch := int(epochs[start])) not in locators:
-                counts, order = self._mixture.counts[source], self._orders[source]
-                locators[epoch] = WindowLocator(EpochOrder(counts, order, epoch, source, shift=epoch * size % lanes))
-            yield locators[epoch].locate(Runs(*(column[start:stop] for column in parts)))
-        # Lanes stay within one sample of the source of each other, so no lane will return to these epochs.
-        for finished in [epoch for epoch in locators if (epoch + 1) * size < last.max() - 2 * lanes]:
-            del locators[finished]

@@ -50,6 +50,7 @@ class Window:
     spans: list[ShardSpan]
     salt: int = 0  # The base of `Seed()`. It is below 2**62, so that a sample's number can be added to it.
     source: int = 0  # the number of its source in a mixture
+    skipped: int = 0  # the positions that come before those which this lane takes, if the lanes changed in mid-epoch
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ class EpochOrder:
             span_offsets = _group_into_windows(offsets, self.order.window)
             self._lanes[lane] = Lane(spans, span_offsets, sample_offsets=offsets[span_offsets].tolist())
         return self._lanes[lane]
+
+    def window_offsets(self, lane: int) -> list[int]:
+        return self.lane(lane).sample_offsets
 
     def window(self, lane: int, number: int) -> Window:
         layout = self.lane(lane)

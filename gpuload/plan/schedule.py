@@ -8,10 +8,11 @@ import numpy as np
 from gpuload.arrays import Ints
 from gpuload.errors import OptionError
 from gpuload.plan.locator import WindowLocator
-from gpuload.plan.mixing import Interleaving, Mixture, MixtureLocator
+from gpuload.plan.mixing import Mixture, MixtureLocator, Phase
 from gpuload.plan.order import EpochOrder, Window, shrink_unshuffled_window
 from gpuload.plan.sizing import EpochOrders
 from gpuload.plan.steps import EpochPosition, Stepping, pad_last_batch, runs_for_rank
+from gpuload.plan.turns import Interleaving
 
 _MAX_CHUNK_STEPS = 256  # A chunk's batches are all made in one go, under the GIL.
 _MAX_MIXTURE_SAMPLES = 1 << 62  # Sums of positions must stay within int64.
@@ -38,10 +39,11 @@ def schedule(
     place: EpochPosition,
     chunk_samples: int,
     load_samples: int,
+    phase: Phase | None = None,
 ) -> Iterator[Chunk]:
     """Yield chunks from `place` on. The first has one batch, and their size doubles up to `chunk_samples`.
 
-    `source` is a mixture, or the number of samples in each shard of a single source.
+    `source` is a mixture, which comes with its `phase`, or the number of samples in each shard of a single source.
     """
     steps, mixture_locator = 1, None
     locator: WindowLocator | MixtureLocator
@@ -52,15 +54,17 @@ def schedule(
         max_steps = min(chunk_samples, order.window // 4) // stepping.batch_size
         max_steps = max(1, min(max_steps, _MAX_CHUNK_STEPS, _MAX_TABLE_CELLS // order.lanes))
         if isinstance(source, Mixture):  # Its sources run on across its epochs, so it keeps one locator.
-            locator = mixture_locator = mixture_locator or MixtureLocator(source, order, load_samples)
-            if (epoch_start := epoch * stepping.samples) + stepping.samples > _MAX_MIXTURE_SAMPLES:
+            assert phase
+            locator = mixture_locator = mixture_locator or MixtureLocator(source, phase, load_samples)
+            epoch_start, earliest = phase.epoch_start(epoch), phase.samples_before
+            if epoch_start + stepping.samples > _MAX_MIXTURE_SAMPLES:
                 raise OptionError(
                     f"A Mix ends after 2**62 samples, and epoch {epoch} goes beyond. Seek an earlier step."
                 )
             max_steps = max(1, min(max_steps, source.chunk_samples(order.lanes) // stepping.batch_size))
         else:
             epoch_order = EpochOrder(source, shrink_unshuffled_window(order, source, load_samples), epoch)
-            locator, epoch_start = WindowLocator(epoch_order), 0
+            locator, epoch_start, earliest = WindowLocator(epoch_order), 0, 0
         while steps_left := stepping.count(position):
             steps = min(steps, max_steps)
             chunk_steps = min(steps, steps_left)
@@ -72,9 +76,8 @@ def schedule(
             runs, sizes = runs_for_rank(epoch_start + positions, order.lanes, stepping.world_size, rank)
             real_samples = int(sizes.sum())
             if stepping.pad_last and sizes[-1] < stepping.batch_size:
-                runs = pad_last_batch(
-                    runs, int(sizes[-1]), stepping, lanes=order.lanes, rank=rank, epoch_start=epoch_start
-                )
+                known = range(max(epoch_start, earliest), epoch_start + stepping.samples)
+                runs = pad_last_batch(runs, int(sizes[-1]), stepping, lanes=order.lanes, rank=rank, epoch=known)
                 sizes[-1] = stepping.batch_size
             yield Chunk(epoch, sizes.tolist(), real_samples, *locator.locate(runs))
             position, steps = int(positions[-1]), steps * 2

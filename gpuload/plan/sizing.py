@@ -83,22 +83,6 @@ class OrderOptions:
                     f"Pass {name}={in_state!r}, or leave it out."
                 )
 
-    def check_unchanged(self, size: DatasetSize, saved: Order) -> None:
-        """Refuse other lanes or another window for a mixture.
-
-        Some of its sources are in mid-epoch at every step, so there is no step from which new sizes could apply.
-        """
-        later = self.restored(size, saved, 0).later
-        for name, requested, in_state in (
-            ("lanes", later.lanes, saved.lanes),
-            ("shuffle_window", later.window, saved.window),
-        ):
-            if requested != in_state:
-                raise StateError(
-                    f"The state was saved with {name}={in_state}, and a Mix cannot change that to {requested} without "
-                    f"repeating some samples and losing others. Pass {name}={in_state}, or leave it out."
-                )
-
     def _lanes_and_window(self, size: DatasetSize, world_size: int, auto_window: int) -> tuple[int, int]:
         if self.window is None:
             window = auto_window

@@ -1,20 +1,21 @@
-"""The saved state and its stored format. docs/order.md describes the format for users.
+"""The saved state and its stored format. docs/formats.md describes the format.
 
-`State.dump` and `State.parse` are the only code that knows the format. They spell out every key and name every field,
-so renaming or reordering the fields of a class does not change what is stored.
+Only this module and `mix_state` know the format. They spell out every key and name every field, so renaming or
+reordering the fields of a class does not change what is stored.
 """
 
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpuload.errors import StateError, quoted_list
 from gpuload.plan.order import MAX_LANES, MAX_SAMPLES, Order
 from gpuload.plan.steps import EpochPosition
 
-_FORMAT_VERSION = 1
+_PLAIN_VERSION = 1
+MIX_VERSION = 2  # Only a mixture needs it, so the states of other sources still load in older releases.
 _REQUIRED_KEYS = ("version", "fingerprint", "shuffle", "seed", "lanes", "window", "epoch", "position", "extra")
 
 
@@ -36,26 +37,50 @@ class DataIdentity(NamedTuple):
     names: str  # a digest of the relative paths
     sample_kind: str = ""  # how samples are made; empty if they are rows
 
+    def dump(self) -> dict[str, Any]:
+        """Write all the fields but the fingerprint."""
+        saved = {"files": self.files, "samples": self.samples, "names": self.names, "contents": self.contents}
+        return saved | {"form": self.sample_kind} if self.sample_kind else saved
+
+    @classmethod
+    def read(cls, fingerprint: Any, saved: Any) -> "DataIdentity":
+        return cls(
+            fingerprint=fingerprint,
+            contents=saved.get("contents", ""),  # Release 0.1.0 did not save this key.
+            files=saved.get("files"),
+            samples=saved.get("samples"),
+            names=saved.get("names"),
+            sample_kind=saved.get("form", ""),
+        )
+
 
 @dataclass(frozen=True)
 class State:
-    """All that a loader needs in order to resume."""
+    """All that a loader of one source needs in order to resume."""
 
     order: Order
     mark: PassPosition
     steps: float | None  # the loader's `steps` option, which is the length of the passes that `mark` counts
+    epoch_is_over: bool  # whether the loader that saved it had no step left in the epoch
+    step: int | None = None  # what `seek` calls this position. Only a mixture stores it.
+
+    def moved_to(self, place: EpochPosition) -> "State":
+        return replace(self, mark=self.mark._replace(place=place))
 
     def dump(self, data: DataIdentity) -> dict[str, Any]:
         """Write the stored format."""
-        extra = {"files": data.files, "samples": data.samples, "names": data.names, "contents": data.contents}
-        if data.sample_kind:
-            extra["form"] = data.sample_kind
+        return self.dump_with(_PLAIN_VERSION, data.fingerprint, data.dump(), data.samples)
+
+    def dump_with(self, version: int, fingerprint: str, extra: dict[str, Any], samples: int) -> dict[str, Any]:
+        """`extra` describes the data, which has so many `samples` in an epoch."""
         if self.steps is not None:
             steps = "endless" if self.steps == math.inf else self.steps
-            extra |= {"steps": steps, "pass": self.mark.number, "taken": self.mark.taken}
+            extra = extra | {"steps": steps, "pass": self.mark.number, "taken": self.mark.taken}
+        if self.epoch_is_over and self.mark.place.position < samples:
+            extra = extra | {"over": True}
         return {
-            "version": _FORMAT_VERSION,
-            "fingerprint": data.fingerprint,
+            "version": version,
+            "fingerprint": fingerprint,
             "shuffle": self.order.shuffle,
             "seed": self.order.seed,
             "lanes": self.order.lanes,
@@ -66,68 +91,84 @@ class State:
         }
 
     @classmethod
-    def parse(cls, saved: object, data: DataIdentity) -> "State":
+    def parse(cls, saved: Any, data: DataIdentity) -> "State":
         """Read the stored format. Raise StateError if `saved` is not a state, or belongs to other data."""
-        if not isinstance(saved, Mapping):
-            raise _not_a_state_error(f"it is a {type(saved).__name__}")
-        if "version" in saved and _read_int(saved, "version", 1) > _FORMAT_VERSION:
-            raise StateError(
-                f"The state has format version {saved['version']}, and this gpuload reads up to {_FORMAT_VERSION}. "
-                "Upgrade gpuload."
-            )
-        if missing := [key for key in _REQUIRED_KEYS if key not in saved]:
-            raise _not_a_state_error(f"it lacks {quoted_list(missing)}")
-        try:
-            extra = dict(json.loads(saved["extra"]))
-        except (TypeError, ValueError) as error:
-            raise _not_a_state_error("'extra' is not a JSON object") from error
-        if saved["fingerprint"] != data.fingerprint:
-            raise _other_data_error(_describe_difference(extra, data))
-        if extra.get("contents", data.contents) != data.contents:  # Release 0.1.0 did not save this key.
-            raise _other_data_error("the files have the same names and sizes, but other contents")
+        extra = read_extra(saved)
+        if saved["version"] == MIX_VERSION:
+            raise other_data_error(f"its samples were a Mix, and these are {data.sample_kind or 'rows'!r}")
+        if difference := describe_difference(DataIdentity.read(saved["fingerprint"], extra), data):
+            raise other_data_error(difference)
+        return cls.read(saved, extra, data.samples)
+
+    @classmethod
+    def read(cls, saved: Mapping[str, Any], extra: Mapping[str, Any], samples: int) -> "State":
+        """Read the order and the position, for an epoch of so many samples."""
         if not isinstance(saved["shuffle"], bool) and saved["shuffle"] != "local":
-            raise _not_a_state_error(f"'shuffle' is {saved['shuffle']!r}")
+            raise not_a_state_error(f"'shuffle' is {saved['shuffle']!r}")
         order = Order(
             shuffle=saved["shuffle"],
-            lanes=_read_int(saved, "lanes", 1, MAX_LANES),
-            window=_read_int(saved, "window", 1, MAX_SAMPLES),
-            seed=_read_int(saved, "seed", -math.inf),
+            lanes=read_int(saved, "lanes", 1, MAX_LANES),
+            window=read_int(saved, "window", 1, MAX_SAMPLES),
+            seed=read_int(saved, "seed", -math.inf),
         )
-        place = EpochPosition(epoch=_read_int(saved, "epoch"), position=_read_int(saved, "position", 0, data.samples))
-        if "steps" not in extra:
-            return cls(order=order, mark=PassPosition(place=place, number=place.epoch, taken=0), steps=None)
-        steps = math.inf if extra["steps"] == "endless" else _read_int(extra, "steps", 1)
-        mark = PassPosition(place=place, number=_read_int(extra, "pass"), taken=_read_int(extra, "taken"))
-        return cls(order=order, mark=mark, steps=steps)
+        place = EpochPosition(epoch=read_int(saved, "epoch"), position=read_int(saved, "position", 0, samples))
+        if "steps" in extra:
+            steps = math.inf if extra["steps"] == "endless" else read_int(extra, "steps", 1)
+            mark = PassPosition(place=place, number=read_int(extra, "pass"), taken=read_int(extra, "taken"))
+        else:
+            steps, mark = None, PassPosition(place=place, number=place.epoch, taken=0)
+        return cls(order=order, mark=mark, steps=steps, epoch_is_over=place.position == samples or "over" in extra)
 
 
-def _not_a_state_error(why: str) -> StateError:
+def read_extra(saved: object) -> dict[str, Any]:
+    """Check that `saved` is a state of a known version, and return the object in its "extra"."""
+    if not isinstance(saved, Mapping):
+        raise not_a_state_error(f"it is a {type(saved).__name__}")
+    if "version" in saved and read_int(saved, "version", 1) > MIX_VERSION:
+        raise StateError(
+            f"The state has format version {saved['version']}, and this gpuload reads up to {MIX_VERSION}. "
+            "Upgrade gpuload."
+        )
+    if missing := [key for key in _REQUIRED_KEYS if key not in saved]:
+        raise not_a_state_error(f"it lacks {quoted_list(missing)}")
+    try:
+        return dict(json.loads(saved["extra"]))
+    except (TypeError, ValueError) as error:
+        raise not_a_state_error("'extra' is not a JSON object") from error
+
+
+def read_int(saved: Mapping[str, Any], key: str, minimum: float = 0, maximum: float = math.inf) -> int:
+    value = saved.get(key)
+    if not isinstance(value, int) or isinstance(value, bool) or not minimum <= value <= maximum:
+        raise not_a_state_error(f"{key!r} is {value!r}")
+    return value
+
+
+def not_a_state_error(why: str) -> StateError:
     return StateError(f"This is not a loader's state: {why}. Pass what Loader.state_dict() returned, unchanged.")
 
 
-def _other_data_error(difference: str) -> StateError:
+def other_data_error(difference: str) -> StateError:
     return StateError(
         f"The state was saved for other data: {difference}. Its position would mean other rows here. Load it over "
         "the original files, or start an epoch on this data with set_epoch()."
     )
 
 
-def _read_int(saved: Mapping[str, Any], key: str, minimum: float = 0, maximum: float = math.inf) -> int:
-    value = saved.get(key)
-    if not isinstance(value, int) or isinstance(value, bool) or not minimum <= value <= maximum:
-        raise _not_a_state_error(f"{key!r} is {value!r}")
-    return value
-
-
-def _describe_difference(extra: Mapping[str, Any], data: DataIdentity) -> str:
-    if extra.get("form", "") != data.sample_kind:
-        return f"its samples were {extra.get('form') or 'rows'!r}, and these are {data.sample_kind or 'rows'!r}"
-    if (extra.get("files"), extra.get("samples")) != (data.files, data.samples):
+def describe_difference(saved: DataIdentity, data: DataIdentity) -> str | None:
+    """Say how `data` differs from the data that a state was saved for. Return None if it does not."""
+    if saved.fingerprint == data.fingerprint:
+        if saved.contents in ("", data.contents):
+            return None
+        return "the files have the same names and sizes, but other contents"
+    if saved.sample_kind != data.sample_kind:
+        return f"its samples were {saved.sample_kind or 'rows'!r}, and these are {data.sample_kind or 'rows'!r}"
+    if (saved.files, saved.samples) != (data.files, data.samples):
         unit = "samples" if data.sample_kind else "rows"
         return (
-            f"that had {extra.get('files')!r} files and {extra.get('samples')!r} {unit}, and this has {data.files} "
-            f"files and {data.samples} {unit}"
+            f"that had {saved.files!r} files and {saved.samples!r} {unit}, and this has {data.files} files and "
+            f"{data.samples} {unit}"
         )
-    if extra.get("names") != data.names:
+    if saved.names != data.names:
         return "the files have other names, or are of another partition"
     return "the files have the same names, but other sizes or row groups, or filters choose other rows"

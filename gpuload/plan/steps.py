@@ -16,6 +16,16 @@ class EpochPosition(NamedTuple):
     position: int
 
 
+class Milestone(NamedTuple):
+    """A position, and the number of steps that lead to it from the start of the run."""
+
+    place: EpochPosition
+    step: int
+
+
+BEGINNING = Milestone(EpochPosition(0, 0), 0)
+
+
 class Runs(NamedTuple):
     """Runs of consecutive samples of a lane, in the order of delivery. Each array has one entry for each run."""
 
@@ -80,12 +90,10 @@ class Stepping:
         return place.epoch * self.count() + max(0, self.count() - self.count(place.position))
 
     def advance(self, place: EpochPosition, steps: int) -> EpochPosition:
-        """Move `place` by `steps` steps, which may be negative.
+        """Move `place` on by `steps` steps.
 
         After an epoch's last step the result is the end of that epoch, not the start of the next.
         """
-        if steps < 0:
-            return self.advance(EpochPosition(0, 0), max(0, self.steps_before(place) + steps))
         steps_left = self.count(place.position)
         if steps <= steps_left:
             return EpochPosition(place.epoch, self.position_after(place.position, steps))
@@ -119,14 +127,13 @@ def runs_for_rank(positions: Ints, lanes: int, world_size: int, rank: int) -> tu
     return Runs(np.broadcast_to(lane_order, used.shape)[used], starts[used], counts[used]), counts.sum(axis=1)
 
 
-def pad_last_batch(runs: Runs, last_size: int, stepping: Stepping, lanes: int, rank: int, epoch_start: int) -> Runs:
-    """Extend `runs`, whose last batch has only `last_size` samples, with repeats that fill that batch."""
+def pad_last_batch(runs: Runs, last_size: int, stepping: Stepping, lanes: int, rank: int, epoch: range) -> Runs:
+    """Extend `runs`, whose last batch has only `last_size` samples, with repeats of the `epoch`'s positions."""
     if last_size:
         run, offset = (column[-last_size:] for column in expand_repeats(runs.counts))
         lane, start = runs.lanes[run], runs.starts[run] + offset
     else:  # Repeat the last position that falls to this rank. It lies in a window that the rank has just read.
-        last = epoch_start + stepping.samples - 1
-        start, lane = np.divmod([max(epoch_start, last - (last - rank) % stepping.world_size)], lanes)
+        start, lane = np.divmod([max(epoch[0], epoch[-1] - (epoch[-1] - rank) % stepping.world_size)], lanes)
     missing = stepping.batch_size - last_size
     repeats = (np.resize(column, missing) for column in (lane, start, np.ones(1, np.int64)))
     return Runs(*map(np.concatenate, zip(runs, repeats, strict=True)))

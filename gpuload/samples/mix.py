@@ -19,7 +19,8 @@ _MOST_SAMPLES = 1 << 50
 class Mix:
     """Sources that take turns sample by sample, so that their weights hold in every few batches. Give it to a Loader.
 
-    Each source is shuffled on its own, and starts its next epoch when it runs out.
+    Each source is shuffled on its own, and starts its next epoch when it runs out. A loader of this Mix can take the
+    state of one with other weights or sources. Each source then goes on where the one of its name was.
 
     Args:
         sources: a dict from name to `(source, weight)`. The sources are all data sets, all `Packed` or all `Windows`,

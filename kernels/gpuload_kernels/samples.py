@@ -1,4 +1,4 @@
-"""Host loops that lay out samples which are not single rows of one source: packed sequences, and mixtures."""
+"""Host loops that lay out packed sequences."""
 
 from typing import Any
 
@@ -7,8 +7,6 @@ import numpy as np
 from gpuload_kernels import tables as t
 from gpuload_kernels.jit import cpu_loop, shared
 from gpuload_kernels.memory import pointer
-
-SHARE_BITS = 31
 
 
 @shared
@@ -70,31 +68,3 @@ def plan_tokens(starts: Any, length: int, edges: Any, blocks: Any, size: int) ->
     _fill_token_tables(starts, length, edges, blocks, size, spans=spans, marks=marks)
     spans[-1, t.SPAN_START] = marks[-1, t.MARK_START] = len(starts) * length
     return spans, marks
-
-
-@shared
-def portion(turns: Any, share: Any) -> Any:
-    """Return `turns * share / 2**SHARE_BITS`, rounded to the nearest, within int64. Saved states depend on it."""
-    low = turns & ((1 << SHARE_BITS) - 1)
-    return (turns >> SHARE_BITS) * share + ((low * share + (1 << (SHARE_BITS - 1))) >> SHARE_BITS)
-
-
-@cpu_loop
-def interleave(starts: Any, counts: Any, forks: Any, firsts: Any) -> tuple[Any, Any]:
-    """For `counts` turns from each of `starts`, return each turn's index when sorted by source, and its source.
-
-    `firsts` has each source's first index. The last of the `forks` is the root of their tree.
-    """
-    indices, sources, cursors = np.empty(counts.sum(), np.int64), np.empty(counts.sum(), np.int64), firsts.copy()
-    slot = 0
-    for run in range(len(starts)):
-        for turn in range(starts[run], starts[run] + counts[run]):
-            fork = len(forks) - 1
-            while fork >= 0:
-                went_left = portion(turn, forks[fork, t.SHARE])
-                goes_left = portion(turn + 1, forks[fork, t.SHARE]) - went_left
-                turn, fork = went_left if goes_left else turn - went_left, forks[fork, t.RIGHT - goes_left]
-            indices[slot], sources[slot] = cursors[~fork], ~fork
-            cursors[~fork] += 1
-            slot += 1
-    return indices, sources

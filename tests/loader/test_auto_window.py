@@ -260,6 +260,15 @@ def test_a_mix_is_judged_by_each_source_s_share(by_label, tmp_path):
     assert window(shuffling(gl.Mix({"a": (mixed, 1), "b": (by_label, 0)}))) == USUAL
 
 
+def test_a_sorted_source_that_joins_a_running_mix_gets_a_warning(by_label, tmp_path):
+    mixed = write_large(tmp_path / "a.parquet", {"label": (RANDOM * 100).astype(int)})
+    before, after = (shuffling(gl.Mix({"a": (mixed, 1), "b": (by_label, weight)})) for weight in (0, 1))
+    before.seek(3)
+    after.load_state_dict(before.state_dict())
+    with pytest.warns(gl.LoaderWarning, match="of source 'b' are stored in order of the label"):
+        assert starts(after)
+
+
 def test_sliding_windows_get_a_warning_since_their_rows_cannot_be_shuffled(by_label):
     with pytest.warns(gl.LoaderWarning, match="order of the label 'label'.* Write the series in random order"):
         assert starts(shuffling(gl.Windows(by_label, 2)))

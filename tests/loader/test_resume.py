@@ -157,7 +157,7 @@ def test_a_state_from_other_data_says_what_changed(tmp_path, files, message):
     [
         ({}, {"seed": 0}, "saved with seed=3, but this loader was given seed=0"),
         ({}, {"shuffle": False}, "saved with shuffle=True"),
-        ({"version": 2}, {}, "Upgrade gpuload"),
+        ({"version": 3}, {}, "Upgrade gpuload"),
         ({"position": 104}, {}, "'position' is 104"),
         ({"lanes": 0}, {}, "'lanes' is 0"),
         ({"epoch": "1"}, {}, "'epoch' is '1'"),

@@ -1,5 +1,6 @@
 """The order as docs/order.md states it, one sample at a time. It shares no code with the library."""
 
+import functools
 import hashlib
 import itertools
 from fractions import Fraction
@@ -78,30 +79,83 @@ def epoch_order(counts, shuffle, seed, epoch, lanes, window, shift=0):
     return [order[p % lanes][p // lanes] for p in range(total)]
 
 
-def whose_turn(turn, weights):
+@functools.cache
+def stagger(lane, lanes, depth):
+    base = (2, 3, 5, 7, 11, 13)[depth]
+
+    def mirrored(number):
+        return Fraction(number % base + mirrored(number // base), base) if number else 0
+
+    rank = sorted(range(lanes), key=mirrored).index(lane)
+    return (2 * rank + 1) * 2**31 // (2 * lanes)
+
+
+def whose_turn(turn, weights, lane, lanes, depth=0):
     """`weights` is a dict from source to weight."""
     if len(weights) == 1:
         return next(iter(weights))
     items = list(weights.items())
     left, right = dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
     share = max(1, sum(left.values()) * 2**31 // sum(weights.values()))
-    before, after = ((own * share + 2**30) // 2**31 for own in (turn, turn + 1))
-    return whose_turn(before, left) if after > before else whose_turn(turn - before, right)
+    before, after = ((own * share + stagger(lane, lanes, depth)) // 2**31 for own in (turn, turn + 1))
+    turn, side = (before, left) if after > before else (turn - before, right)
+    return whose_turn(turn, side, lane, lanes, depth + 1)
 
 
-def mixture(sources, shuffle, seed, lanes, window):
-    """For a dict from name to (counts, weight), the endless run of (source's name, its epoch, its sample)."""
+class Source:
+    """A source of a mixture. It deals its epochs to the mixture's lanes, as they run out."""
 
-    weights = {name: Fraction(str(weight)) for name, (_, weight) in sources.items() if weight}
+    def __init__(self, counts, shuffle, seed):
+        self.counts, self.shuffle, self.seed = counts, shuffle, seed
+        self.epochs, self.queues, self.dealt = itertools.count(), [], 0
 
-    def endless(name, counts):
-        share = max(window * weights[name] // sum(weights.values()), min(max(counts), window))
-        for epoch in itertools.count():
-            own = epoch_order(counts, shuffle, key("source", seed, name), epoch, lanes, share, epoch * sum(counts))
-            yield from ((name, epoch, sample) for sample in own)
+    def deal(self, epoch, order):
+        for position, sample in enumerate(order):
+            self.queues[self.dealt % len(self.queues)].append((epoch, position % len(self.queues), sample))
+            self.dealt += 1
 
-    runs = {name: endless(name, counts) for name, (counts, _) in sources.items()}
-    return (next(runs[whose_turn(position // lanes, weights)]) for position in itertools.count())
+    def set_lanes(self, lanes):
+        if lanes == len(self.queues):
+            return
+        left = sorted(itertools.chain(*self.queues), key=lambda item: item[:2])
+        self.queues, self.dealt = [[] for _ in range(lanes)], 0
+        for epoch, items in itertools.groupby(left, lambda item: item[0]):
+            samples = [sample for _, _, sample in items]
+            rest = iter(samples)
+            by_lane = [list(itertools.islice(rest, len(range(lane, len(samples), lanes)))) for lane in range(lanes)]
+            self.deal(epoch, [by_lane[p % lanes][p // lanes] for p in range(len(samples))])
+
+    def take(self, lane, window):
+        while not self.queues[lane]:
+            epoch, lanes = next(self.epochs), len(self.queues)
+            self.deal(epoch, epoch_order(self.counts, self.shuffle, self.seed, epoch, lanes, window, self.dealt))
+        epoch, _, sample = self.queues[lane].pop(0)
+        return epoch, sample
+
+
+class Mixture:
+    """The endless run of (source's name, its epoch, its sample). `sources` is a dict from name to (counts, weight)."""
+
+    def __init__(self, sources, shuffle, seed, lanes, window):
+        self.shuffle, self.seed, self.position, self.sources = shuffle, seed, 0, {}
+        self.change(sources, lanes, window)
+
+    def change(self, sources, lanes, window):
+        self.weights = {name: Fraction(str(weight)) for name, (_, weight) in sources.items() if weight}
+        self.lanes, self.window = lanes, window
+        for name in self.weights:
+            new = Source(sources[name][0], self.shuffle, key("source", self.seed, name))
+            self.sources.setdefault(name, new).set_lanes(lanes)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        turn, lane = divmod(self.position, self.lanes)
+        self.position += 1
+        source = self.sources[name := whose_turn(turn, self.weights, lane, self.lanes)]
+        share = self.window * self.weights[name] // sum(self.weights.values())
+        return name, *source.take(lane, max(share, min(max(source.counts), self.window)))
 
 
 def batches(order, lanes, batch_size, world_size, drop_last=False, pad_last=False, before=0):

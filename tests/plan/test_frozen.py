@@ -11,7 +11,7 @@ import gpuload as gl
 from gpuload.plan.order import EpochOrder, Order
 from gpuload.plan.sizing import Bytes, DatasetSize, OrderOptions
 from tests.bucket import Bucket
-from tests.support import ROOT, flat, ids, write_shards
+from tests.support import ROOT, flat, ids, refused, write_shards
 
 FROZEN = ROOT / "tests/frozen"
 pytestmark = pytest.mark.filterwarnings("ignore::gpuload.LoaderWarning")
@@ -104,6 +104,44 @@ def test_other_samples_have_the_same_batches_and_seeds_from_a_version_1_state_in
     assert (bucket.reads, bucket.listings) == ([], [])
     cache = shutil.copytree(FROZEN / "cache-cuts-v1", tmp_path / "cache")
     assert two_passes(source, sample["state"], cache=cache) == (sample["passes"], 0)
+
+
+def mix_loader(sample, state):
+    data = gl.Dataset(FROZEN / "series")
+    parts = {"a": data, "b": data.filter([("id", "<", 9)]), "c": data}
+    sources = {name: (parts[name], weight) for name, weight in sample["weights"].items()}
+    loader = gl.Loader(
+        gl.Mix(sources, samples=sample["samples"], source_column="s"), columns=["id"], **sample["options"]
+    )
+    loader.load_state_dict(state)
+    return loader
+
+
+def mixed_pass(loader):
+    return [[list(pair) for pair in zip(batch["s"].tolist(), batch["id"].tolist(), strict=True)] for batch in loader]
+
+
+MIX_STATES = [json.loads((FROZEN / f"mix-states-v{version}.json").read_text()) for version in (1, 2)]
+
+
+@pytest.mark.parametrize("sample", flat(MIX_STATES), ids=lambda s: s["name"])
+def test_a_state_of_a_mix_means_the_same_batches_and_so_do_those_saved_after_it(sample):
+    loader = mix_loader(sample, sample["state"])
+    assert mixed_pass(loader) == sample["passes"][0]
+    assert (later := loader.state_dict())["version"] == 2
+    assert mixed_pass(loader) == mixed_pass(mix_loader(sample, later)) == sample["passes"][1]
+
+
+def test_a_version_1_state_fits_a_changed_mix_once_its_own_mix_has_saved_it_again():
+    sample = MIX_STATES[0][0] | {"options": {"batch_size": 4}}
+    changed = sample | {"weights": {"a": 1}, "options": {"batch_size": 1, "steps": 12}}
+    with refused(ValueError, "format version 1, which fits only the very Mix that saved it"):
+        mix_loader(changed, sample["state"])
+    unchanged = mix_loader(sample, sample["state"])
+    loader = mix_loader(changed, unchanged.state_dict())
+    rows = [row for source, row in flat(mixed_pass(loader) + mixed_pass(loader))][:12]
+    expected = [row for source, row in flat(mixed_pass(unchanged) + mixed_pass(unchanged)) if source == 0][:12]
+    assert sorted(rows) == sorted(expected)
 
 
 def test_a_state_of_one_partition_means_the_same_batches():

@@ -39,7 +39,7 @@ def test_the_order_is_the_references(tmp_path, seed):
     rng = random.Random(seed)
     (mix, sources), order = random_case(tmp_path, rng), any_order(rng)
     size, world, ending = rng.randint(2, 9), rng.randint(1, min(3, len(mix))), {"pad_last": rng.random() < 0.3}
-    endless = reference.mixture(sources, order["shuffle"], order["seed"], order["lanes"], order["shuffle_window"])
+    endless = reference.Mixture(sources, order["shuffle"], order["seed"], order["lanes"], order["shuffle_window"])
     loaders, seeds = ranks(mix, size, world, columns=COLUMNS, **order, **ending), {}
     for epoch in range(3):
         samples = list(itertools.islice(endless, len(mix)))
@@ -163,16 +163,17 @@ def test_columns_and_vocabularies_that_are_iterators_serve_every_source(tmp_path
     assert next(iter(gl.Loader(mix, 2, columns=columns)))["x"].tolist() == [1, 0]
 
 
-def test_a_state_holds_to_its_weights_and_sizes(sources):
-    def loader(a, b, **options):
-        return gl.Loader(gl.Mix({"a": (sources[0], a), "b": (sources[1], b)}), 10, **options)
+@pytest.mark.parametrize(("lanes", "size", "weights"), [(8, 1, (1, 1)), (8, 1, (7, 3)), (64, 16, (99, 1))])
+def test_every_global_batch_of_two_sources_is_within_one_sample_of_the_weights(sources, lanes, size, weights):
+    mix = gl.Mix({"a": (sources[0], weights[0]), "b": (sources[1], weights[1])}, samples=10**6, source_column="source")
+    loader = gl.Loader(mix, size * lanes, lanes=lanes, steps=40)
+    assert all(abs(batch["source"].sum() - size * lanes * weights[1] / sum(weights)) < 1 for batch in loader)
 
-    state = loader(0.95, 0.05, lanes=2).state_dict()
-    loader(19, 1).load_state_dict(state)
-    with refused(ValueError, r"were 'Mix\(a: rows x 0.95, b: rows x 0.05\)', and these are .* 0.9,"):
-        loader(9, 1).load_state_dict(state)
-    with refused(ValueError, "a Mix cannot change that to 4"):
-        loader(19, 1, lanes=4).load_state_dict(state)
+
+def test_eight_ranks_with_one_sample_each_have_all_of_four_sources_in_every_step(sources):
+    mix = gl.Mix(dict.fromkeys("abcd", (sources[0], 1)), source_column="source")
+    for step in zip(*ranks(mix, 1, 8, shuffle_window=100, steps=30), strict=True):
+        assert {batch["source"].item() for batch in step} == {0, 1, 2, 3}
 
 
 def test_bad_arguments_are_refused(sources):
