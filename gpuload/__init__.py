@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 from gpuload.version import __version__ as __version__
 
 __all__ = [
+    "Buckets",
     "Category",
     "Column",
+    "CumulativeLengths",
     "Dataset",
     "Error",
     "Hashed",
@@ -33,6 +35,8 @@ __all__ = [
     "Transform",
     "Windows",
     "prepare",
+    "to_examples",
+    "transformers_inputs",
 ]
 
 if TYPE_CHECKING:
@@ -42,16 +46,20 @@ if TYPE_CHECKING:
     from gpuload.dataset.dataset import Dataset
     from gpuload.errors import Error, LoaderWarning
     from gpuload.loader.loader import Loader
+    from gpuload.pipeline.model_inputs import to_examples, transformers_inputs
     from gpuload.pipeline.stats import Stats
     from gpuload.preparing.prepare import prepare
+    from gpuload.samples.buckets import Buckets
     from gpuload.samples.mix import Mix
     from gpuload.samples.packed import Packed
+    from gpuload.samples.packed_gather import CumulativeLengths
     from gpuload.samples.windows import Windows
     from gpuload.transform.spec import Transform
 else:
     _MODULES = (
         *("columns.batches", "columns.specs", "dataset.dataset", "errors", "loader.loader", "pipeline.stats"),
         *("preparing.prepare", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
+        *("pipeline.model_inputs", "samples.buckets", "samples.packed_gather"),
     )
 
     def __getattr__(name):

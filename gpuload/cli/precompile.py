@@ -30,12 +30,13 @@ def run(args: argparse.Namespace) -> None:
         folder = Path(name)
         data = Dataset(every_kind.write(folder / "every_kind"))
         jobs: list[tuple[Any, dict[str, Any]]] = [
-            samples.make_source(sample_kind, data) for sample_kind in samples.KINDS
+            samples.make_source(sample_kind, data, 8) for sample_kind in samples.KINDS
         ]
         jobs += [(data, {"columns": every_kind.COLUMNS, "decoder": decoder}) for decoder in ("auto", "arrow")]
         jobs += [_casting_job(folder / "casts.parquet")]
         for source, options in jobs:
-            with Loader(source, 8, shuffle=True, device="cpu", rank=0, world_size=1, **options) as loader:
+            options.setdefault("batch_size", 8)
+            with Loader(source, shuffle=True, device="cpu", rank=0, world_size=1, **options) as loader:
                 list(loader)
     print(f"Done in {time.perf_counter() - start:.0f} s.")
 

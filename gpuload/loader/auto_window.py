@@ -58,6 +58,9 @@ class AutoWindow:
     def _find_unmixed_label(self, lanes: int, window: int) -> UnmixedLabel | None:
         used, worst_by_source = self._sources.used, []
         for number, by_column in enumerate(self._distances(lanes, window)):
+            if (index := used[number].index).kind.keeps_rows_apart(index.counts):  # as if each shard were a window
+                columns = self._clustered_columns(number).items()
+                by_column = {name: ranges.distance(max(2, index.rows.size.shards)) for name, ranges in columns}
             labels = by_column.keys() & _delivered_labels(used[number]) if by_column else ()
             worst_by_source.append(max(((by_column[name], number, name) for name in labels), default=(0.0, number, "")))
         if (distance := sum(distance for distance, _, _ in worst_by_source)) <= BADLY_MIXED:
@@ -87,15 +90,18 @@ class AutoWindow:
         sources, rows = self._sources, "The rows"
         if sources.mixture:
             rows += f" of source {sources.mixture.names[sources.all.index(source)]!r}"
-        problem = (
-            f"{rows} are stored in order of the label {column!r}, and the default shuffle cannot mix its classes. "
-            f"With a window of {window:,} samples, about {distance:.0%} of each batch would be of other classes than "
-            "after a full shuffle, which harms training."
-        )
-        accept = (
-            f"To accept this window, pass shuffle_window={window}; a larger one mixes better, and takes more memory."
-        )
-        if not sources.kind.samples_are_rows:  # shuffling the rows would tear the samples apart
+        problem = f"{rows} are stored in order of the label {column!r}, and the default shuffle cannot mix its classes."
+        if sources.kind.samples_are_batches:
+            problem += " A bucket takes its rows from one pool of neighbours, so it would have few of the classes."
+            accept = f"Or raise pool_tokens to hold all the rows. To accept such batches, pass shuffle_window={window}."
+        else:
+            problem += (
+                f" With a window of {window:,} samples, about {distance:.0%} of each batch would be of other classes "
+                "than after a full shuffle, which harms training."
+            )
+            accept = f"To accept this window, pass shuffle_window={window}; "
+            accept += "a larger one mixes better, and takes more memory."
+        if not sources.kind.may_shuffle_rows:
             return f"{problem} Write the series in random order. {accept}"
         if arguments := source_arguments(source.index.dataset):
             paths, options = arguments

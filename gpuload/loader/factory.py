@@ -64,7 +64,14 @@ class PipelineFactory:
     def stepping(self, world_size: int | None = None) -> Stepping:
         options = self.options
         world_size = world_size or ranks.world_size(options.world_size)
-        return Stepping(self.sources.epoch_samples, options.batch_size, world_size, options.drop_last, options.pad_last)
+        return Stepping(
+            samples=self.sources.epoch_samples,
+            batch_size=options.batch_size or 1,
+            world_size=world_size,
+            drop_last=options.drop_last,
+            pad_last=options.pad_last,
+            can_halve=self.sources.can_halve and not (options.drop_last or options.pad_last),
+        )
 
     @functools.cached_property
     def auto_window(self) -> AutoWindow:
@@ -205,7 +212,7 @@ class PipelineFactory:
         window, at_once = samples_held(1), samples_held(1 if self._can_carry else 2)
         return MemoryNeeds(
             layout=replace(sources.layout_for_large_rows(), block_bytes=sources.average_bytes(window) / sum(window)),
-            batch_size=options.batch_size,
+            batch_size=options.batch_size or 1,
             memory_limit=options.memory_limit,
             window_samples=sum(window),
             largest_slice=min(sources.size.largest_shard, max(order.window for order in orders)),

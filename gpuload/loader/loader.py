@@ -33,7 +33,7 @@ class Loader:
 
     Args:
         source: a `Dataset`, or anything that `Dataset` takes; or a `Packed`, `Windows` or `Mix`.
-        batch_size: samples in a batch on each rank.
+        batch_size: samples in a batch on each rank; None for `Buckets`, which are whole batches.
         columns: a list of names, or a dict from output name to a name or a spec. By default, all.
         fill: what nulls become in tensors whose spec does not say. Among ids, only if it is no value's id.
         shuffle: True, False or "local", which keeps each shard in its lane in every epoch. By default False,
@@ -66,7 +66,7 @@ class Loader:
     def __init__(
         self,
         source: Dataset | SampleSource | Mix | Paths,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         columns: Columns | None = None,
         fill: float | None = None,
@@ -197,7 +197,8 @@ class Loader:
     def __repr__(self) -> str:
         sources, size = self._factory.sources, self._factory.options.batch_size
         unit = "samples" if sources.identity.sample_kind else "rows"
-        return f"<Loader: {sources.epoch_samples:,} {unit} in batches of {size:,}, with {quoted_list(self.columns)}>"
+        batches = f"{unit} in batches of {size:,}" if size else "batches"
+        return f"<Loader: {sources.epoch_samples:,} {batches}, with {quoted_list(self.columns)}>"
 
 
 @dataclass(frozen=True)

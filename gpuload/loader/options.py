@@ -46,7 +46,7 @@ _LIKELY_CACHE_MISTAKES = (
 
 @dataclass(frozen=True)
 class Options:
-    batch_size: int
+    batch_size: int | None  # None if each sample is a batch
     order: OrderOptions
     rank: int | None
     world_size: int | None
@@ -68,13 +68,22 @@ class Options:
     def caches_in_folder(self) -> bool:
         return self.cache not in (None, *_MEMORY_CACHES)
 
+    def check_batch_size(self, samples_are_batches: bool) -> None:
+        if samples_are_batches and self.batch_size is not None:
+            raise OptionError(
+                f"Buckets are whole batches, whose sizes follow from max_tokens. Pass batch_size=None in place of "
+                f"{self.batch_size}; to limit a batch's rows, give Buckets a max_rows=."
+            )
+        if not samples_are_batches and self.batch_size is None:
+            raise OptionTypeError("The loader needs a batch_size, such as Loader(source, 64). Only Buckets have none.")
+
     @classmethod
     def check(cls, **arguments: Any) -> "Options":
         def optional(name: str, check: Any, *args: Any) -> Any:
             return None if arguments[name] is None else check(name, arguments[name], *args)
 
         options = cls(
-            batch_size=checks.check_int("batch_size", arguments["batch_size"], 1, 1 << 40),
+            batch_size=optional("batch_size", checks.check_int, 1, 1 << 40),
             order=OrderOptions(
                 shuffle=optional("shuffle", checks.check_choice, (True, False, "local")),
                 seed=optional("seed", checks.check_int, None),

@@ -300,7 +300,7 @@ class Passes:
                 return
         if label := factory.unmixed_label(config.orders):
             # Series have to be stored in order, so there is no command to offer for them.
-            if may_refuse and factory.sources.kind.samples_are_rows:
+            if may_refuse and factory.sources.kind.may_shuffle_rows:
                 raise DataError(label.message)
             self._warn_once(label.message)
 

@@ -20,6 +20,7 @@ from gpuload.gather.tables import LoadedWindows
 from gpuload.loader.options import Options
 from gpuload.loader.progress import TransformMeter
 from gpuload.loader.shard_sizes import ShardSizes
+from gpuload.pipeline.model_inputs import transformers_inputs
 from gpuload.plan.mix_state import mixture_identity
 from gpuload.plan.mixing import Mixture
 from gpuload.plan.order import Order, ShardSpan
@@ -94,6 +95,10 @@ class Sources:
     def kind(self) -> SampleKind:
         """The first source's kind of sample. Those of the others differ only in their options."""
         return self.all[0].index.kind
+
+    @property
+    def can_halve(self) -> bool:
+        return all(source.index.kind.can_halve(source.index.counts) for source in self.used)
 
     @property
     def epoch_samples(self) -> int:
@@ -193,6 +198,7 @@ class _SourceResolver:
 
     def resolve(self, number: int, columns: Columns | None) -> ResolvedSource:
         index, kind, options = self._indexes[number], self._indexes[number].kind, self._options
+        options.check_batch_size(kind.samples_are_batches)
         index.dataset._upgrade_index()
         rows, samples = index.rows, index.size.samples
         if not rows.size.samples:
@@ -218,6 +224,7 @@ class _SourceResolver:
                 is_transformed=bool(options.transform) or any(one.dataset._transforms for one in self._indexes),
                 source_column=self._source_column,
                 sources=self._indexes,
+                is_for_transformers=options.collate is transformers_inputs,
             )
         )
         batches = replace(

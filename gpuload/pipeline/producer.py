@@ -143,6 +143,8 @@ class Producer:
         self._planned.append(chunk)
         self._planned_bytes += sum(chunk.sizes) * self._job.layout.block_bytes
         self._held.hold(chunk.windows, generation)
+        if chunk.half == 1:  # its window belongs to another rank's lane, which this rank will not go on with
+            return True
         # A lane keeps its window until it moves on, even through chunks that take nothing from it. The sources of a
         # mixture take no notice of its epochs.
         kept = self._lane_windows if chunk.epoch == self._lane_epoch or chunk.interleaving else {}

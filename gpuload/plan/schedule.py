@@ -1,7 +1,7 @@
 """One rank's endless sequence of batches, as chunks that name the windows and positions to gather."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from gpuload.plan.locator import WindowLocator
 from gpuload.plan.mixing import Mixture, MixtureLocator, Phase
 from gpuload.plan.order import EpochOrder, Window, shrink_unshuffled_window
 from gpuload.plan.sizing import EpochOrders
-from gpuload.plan.steps import EpochPosition, Stepping, pad_last_batch, runs_for_rank
+from gpuload.plan.steps import EpochPosition, Stepping, pad_last_batch, runs_for_rank, share_of_short_step
 from gpuload.plan.turns import Interleaving
 
 _MAX_CHUNK_STEPS = 256  # A chunk's batches are all made in one go, under the GIL.
@@ -29,6 +29,9 @@ class Chunk:
     windows: list[Window]
     runs: Ints  # the index kernel's table
     interleaving: Interleaving | None = None  # Only a mixture has one.
+    half: int | None = (
+        None  # If the chunk is one sample that two ranks share, this is 0 on one of them and 1 on the other.
+    )
 
 
 def schedule(
@@ -68,17 +71,24 @@ def schedule(
         while steps_left := stepping.count(position):
             steps = min(steps, max_steps)
             chunk_steps = min(steps, steps_left)
+            if stepping.can_halve:  # Either of the last two steps may be short, so each is a chunk by itself.
+                chunk_steps = max(1, min(chunk_steps, steps_left - 2))
             positions = position + stepping.step_samples * np.arange(chunk_steps + 1)
             positions[-2:] = (
                 stepping.position_after(position, chunk_steps - 1),
                 stepping.position_after(position, chunk_steps),
             )
             runs, sizes = runs_for_rank(epoch_start + positions, order.lanes, stepping.world_size, rank)
+            half = None
+            if stepping.can_halve and positions[1] - position < stepping.world_size:
+                start, stop = (epoch_start + positions).tolist()
+                runs, half = share_of_short_step(start, stop, order.lanes, stepping.world_size, rank)
+                sizes[0] = 1
             real_samples = int(sizes.sum())
             if stepping.pad_last and sizes[-1] < stepping.batch_size:
                 known = range(max(epoch_start, earliest), epoch_start + stepping.samples)
                 runs = pad_last_batch(runs, int(sizes[-1]), stepping, lanes=order.lanes, rank=rank, epoch=known)
                 sizes[-1] = stepping.batch_size
-            yield Chunk(epoch, sizes.tolist(), real_samples, *locator.locate(runs))
+            yield replace(Chunk(epoch, sizes.tolist(), real_samples, *locator.locate(runs)), half=half)
             position, steps = int(positions[-1]), steps * 2
         place = EpochPosition(epoch + 1, 0)

@@ -43,6 +43,7 @@ class Stepping:
     world_size: int
     drop_last: bool
     pad_last: bool
+    can_halve: bool = False  # whether two ranks can share a sample, as they can share the rows of a bucket
 
     def __post_init__(self) -> None:
         if self.drop_last and not self.count():
@@ -62,19 +63,25 @@ class Stepping:
     def step_samples(self) -> int:
         return self.batch_size * self.world_size
 
+    @property
+    def least_step_samples(self) -> int:
+        """The fewest samples that give every rank a batch."""
+        return -(-self.world_size // 2) if self.can_halve else self.world_size
+
     def count(self, position: int = 0) -> int:
         """Count the steps from `position` to the end of the epoch."""
         full, tail = divmod(self.samples - position, self.step_samples)
         if self.drop_last or not tail:
             return full
-        can_borrow = full > 0 and self.batch_size > 1  # A short last step may take samples from the step before.
-        return full + 1 if self.pad_last or tail >= self.world_size or can_borrow else full
+        # A short last step may take samples from the step before.
+        can_borrow = full > 0 and (self.batch_size > 1 or self.can_halve)
+        return full + 1 if self.pad_last or tail >= self.least_step_samples or can_borrow else full
 
     def position_after(self, position: int, steps: int) -> int:
         """Return the position `steps` steps after `position`, within the epoch."""
         stop = min(position + steps * self.step_samples, self.samples)
         if 0 < steps < self.count(position) and not self.pad_last:
-            return min(stop, self.samples - self.world_size)  # The last step needs a sample for every rank.
+            return min(stop, self.samples - self.least_step_samples)
         return stop
 
     def stranded(self, position: int) -> int:
@@ -125,6 +132,17 @@ def runs_for_rank(positions: Ints, lanes: int, world_size: int, rank: int) -> tu
         starts, counts = starts + skipped, np.maximum(counts - skipped - np.maximum(ends - high, 0), 0)
     used = counts > 0
     return Runs(np.broadcast_to(lane_order, used.shape)[used], starts[used], counts[used]), counts.sum(axis=1)
+
+
+def share_of_short_step(start: int, stop: int, lanes: int, world_size: int, rank: int) -> tuple[Runs, int | None]:
+    """Deal a step of fewer samples than ranks. Return this rank's sample, and its half of it if it is shared.
+
+    The ranks that have no sample of their own take the second halves of the step's first samples.
+    """
+    nth, samples = (rank - start) % world_size, stop - start
+    half = 1 if nth >= samples else 0 if nth < world_size - samples else None
+    index, lane = np.divmod([start + nth % samples], lanes)
+    return Runs(lane, index, np.ones(1, np.int64)), half
 
 
 def pad_last_batch(runs: Runs, last_size: int, stepping: Stepping, lanes: int, rank: int, epoch: range) -> Runs:

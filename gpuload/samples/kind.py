@@ -40,6 +40,7 @@ class OutputRequest(NamedTuple):
     is_transformed: bool  # whether any of the loader's sources is
     source_column: str | None  # the name of a Mix's output for source numbers
     sources: "Sequence[SampleIndex]"  # all those of the loader, whose blocks must hold the same types
+    is_for_transformers: bool = False  # whether `transformers_inputs` collates, which must know where examples end
 
     def source_outputs(self, taken_names: Collection[str]) -> list[Output]:
         if self.source_column in taken_names:
@@ -56,6 +57,8 @@ class SampleKind(ABC):
 
     delivers_columns: ClassVar[bool] = True  # False if batches hold only the kind's own outputs
     samples_are_rows: ClassVar[bool] = False  # whether sample i is row i of a block, so rows can be carried over
+    samples_are_batches: ClassVar[bool] = False  # if so, its loader has no batch size, and takes one sample a step
+    may_shuffle_rows: ClassVar[bool] = False  # False if shuffling the stored rows would tear the samples apart
     too_short_hint: ClassVar[str] = "Lower length."  # what to do when the data has no sample
 
     # What identifies it
@@ -83,6 +86,14 @@ class SampleKind(ABC):
     @abstractmethod
     def count(self, dataset: Dataset) -> SampleCounts:
         """Count the samples. The data set's index file keeps the result."""
+
+    def can_halve(self, counts: SampleCounts) -> bool:
+        """Say whether two ranks can share any one of the samples. The gather must then heed `Chunk.half`."""
+        return False
+
+    def keeps_rows_apart(self, counts: SampleCounts) -> bool:
+        """Say whether rows that are stored far apart never meet in a batch, whatever the shuffle."""
+        return False
 
     def counted_columns(self) -> set[str]:
         """Name the columns that counting reads. The counts depend on the transforms that give them."""

@@ -18,6 +18,7 @@ from gpuload.samples.kind import OutputRequest, SampleIndex, SampleKind, SampleS
 
 class Rows(SampleKind):
     samples_are_rows = True
+    may_shuffle_rows = True
 
     def key(self) -> list[object]:
         return []  # the data set's own identity says it all

@@ -1,4 +1,4 @@
-"""Checks that compare a GPU's batches with the CPU's for Packed, Windows, Mix, `collate` and `transform`."""
+"""Checks that compare a GPU's batches with the CPU's for each kind of sample, `collate` and `transform`."""
 
 import importlib
 from pathlib import Path
@@ -10,6 +10,8 @@ import torch
 from gpuload.columns.specs import Index, Seed
 from gpuload.dataset.dataset import Dataset
 from gpuload.loader.loader import Loader
+from gpuload.samples.buckets import Buckets
+from gpuload.samples.kind import SampleSource
 from gpuload.samples.mix import Mix
 from gpuload.samples.packed import Packed
 from gpuload.samples.windows import Windows
@@ -18,32 +20,46 @@ from gpuload.selftest.loaders import compare_with_cpu, to_comparable
 from gpuload.selftest.verdict import expect
 from gpuload.transform.spec import Transform
 
-KINDS = ("packed", "windows", "mix", "packed mix")
+KINDS = ("packed", "whole", "buckets", "windows", "mix", "packed mix", "buckets mix")
+_PACKED_OUTPUTS: dict[str, Any] = {"positions": "positions", "segments": "segments", "cu_seqlens": "cu_seqlens"}
 
 
-def make_source(sample_kind: str, data: Dataset) -> tuple[Packed | Windows | Mix, dict[str, Any]]:
+def make_source(sample_kind: str, data: Dataset, batch_size: int) -> tuple[SampleSource | Mix, dict[str, Any]]:
     """Return a source of one of `KINDS` over the table of `every_kind`, and the loader options that go with it."""
     filtered = data.filter([("x_0", ">", -1.0)])
-    if sample_kind == "windows":
-        windows = Windows(filtered, 3, 2, time="id", static=["vector", "text", "words"])
-        return windows, {"columns": every_kind.COLUMNS}
-    if sample_kind == "mix":
-        return Mix({"a": (data, 3), "b": (filtered, 1)}, source_column="source"), {"columns": every_kind.COLUMNS}
-    outputs: Any = {
-        "positions": "positions",
-        "segments": "segments",
-        "dtype": "int64" if sample_kind == "packed" else "int32",
-    }
-    packed = Packed(filtered, "tokens", 9, bos=-1, eos=-2, overlap=1, **outputs)
-    source = (
-        packed if sample_kind == "packed" else Mix({"a": (packed, 1), "b": (Packed(data, "tokens", 9, **outputs), 2)})
-    )
-    return source, {"columns": {"number": Index(), "seed": Seed()}, "fill": 7}
+    of_rows = {"batch_size": batch_size, "columns": every_kind.COLUMNS}
+    of_tokens = {"batch_size": batch_size, "columns": {"number": Index(), "seed": Seed()}, "fill": 7}
+
+    def packed(dataset: Dataset, **options: Any) -> Packed:
+        return Packed(dataset, "tokens", 9, **_PACKED_OUTPUTS, **options)
+
+    def buckets(dataset: Dataset) -> Buckets:
+        return Buckets(dataset, "tokens", 4 * batch_size + 8, pool_tokens=len(dataset))
+
+    # Buckets decide the width of their column, so they take only the specs of it that leave that open.
+    free_widths = {key: spec for key, spec in every_kind.COLUMNS.items() if key not in ("cut", "capped", "paired")}
+    of_buckets = {"batch_size": None, "columns": free_widths}
+    match sample_kind:
+        case "packed":
+            return packed(filtered, bos=-1, eos=-2, overlap=1), of_tokens
+        case "whole":
+            return packed(filtered, whole=True, eos=-2, pad=-3, pool_tokens=len(data)), of_tokens
+        case "buckets":
+            return buckets(filtered), of_buckets
+        case "windows":
+            return Windows(filtered, 3, 2, time="id", static=["vector", "text", "words"]), of_rows
+        case "mix":
+            return Mix({"a": (data, 3), "b": (filtered, 1)}, source_column="source"), of_rows
+        case "packed mix":
+            first = packed(filtered, bos=-1, eos=-2, overlap=1, dtype="int32")
+            return Mix({"a": (first, 1), "b": (packed(data, dtype="int32"), 2)}), of_tokens
+        case _:
+            return Mix({"a": (buckets(data), 3), "b": (buckets(filtered), 1)}, source_column="source"), of_buckets
 
 
 def check_samples(gpu: int, folder: Path, rows: int, sample_kind: str) -> None:
-    source, options = make_source(sample_kind, Dataset(every_kind.write(folder, rows)))
-    compare_with_cpu(gpu, source, rows // 9 + 1, epochs=2, shuffle_window=rows // 2, cache="device", **options)
+    source, options = make_source(sample_kind, Dataset(every_kind.write(folder, rows)), rows // 9 + 1)
+    compare_with_cpu(gpu, source, epochs=2, shuffle_window=rows // 2, cache="device", **options)
 
 
 def check_collate(gpu: int, folder: Path, rows: int) -> None:

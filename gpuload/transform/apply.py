@@ -122,8 +122,9 @@ def _rows_in_dict(columns: dict[Any, Any], where: object) -> int:
 
 def token_count_error(path: ColumnPath, where: object) -> DataError:
     return DataError(
-        f"transform changes the number of tokens in column {format_column(path)} of {where}. Packed has counted the "
-        "tokens already, so each list must keep its length. To have it count the results, give it dataset.map(fn)."
+        f"transform changes the number of tokens in column {format_column(path)} of {where}. The tokens have been "
+        "counted already, so each list must keep its length. To count the results, give Packed or Buckets "
+        "dataset.map(fn)."
     )
 
 

@@ -36,7 +36,8 @@ SPANS, SPANS_TARGET, ITEM_BYTES, PADDING, PAD_LEFT, LIST_FIELDS = range(6)
 SPAN_SOURCE, SPAN_LENGTH, SPAN_START, SPAN_FIELDS = range(4)
 
 # plan_tokens: one row for each block of DOCUMENTS lists. OFFSETS is on the host. BOS and EOS are addresses, or 0.
-OFFSETS, DOCUMENTS, BOS, TOKENS, EOS, BLOCK_FIELDS = range(6)
+# plan_examples also reads PADS, the address of a whole sequence of padding, and whether truncation KEEPS_END.
+OFFSETS, DOCUMENTS, BOS, TOKENS, EOS, PADS, KEEPS_END, BLOCK_FIELDS = range(8)
 
 # mark: one row for each document's part of a sequence, with its number there. An extra row marks the end.
 MARK_START, MARK_NUMBER, MARK_FIELDS = range(3)

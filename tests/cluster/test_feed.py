@@ -61,13 +61,13 @@ def left_on(cluster):
 @pytest.mark.parametrize("window", [25, 2])
 @pytest.mark.parametrize("kind", samples.KINDS)
 def test_every_kind_of_sample_is_counted_and_decoded_by_workers(tmp_path, client, loads, kind, window):
-    source, options = samples.make_source(kind, gl.Dataset(every_kind.write(tmp_path), client=client))
+    source, options = samples.make_source(kind, gl.Dataset(every_kind.write(tmp_path), client=client), 7)
     options |= {"shuffle": True, "shuffle_window": window}
-    with gl.Loader(source, 7, client=client, **options) as fed:
+    with gl.Loader(source, client=client, **options) as fed:
         found = list(map(to_comparable, fed))
     assert not loads
     assert found == list(
-        map(to_comparable, gl.Loader(samples.make_source(kind, gl.Dataset(tmp_path))[0], 7, **options))
+        map(to_comparable, gl.Loader(samples.make_source(kind, gl.Dataset(tmp_path), 7)[0], **options))
     )
 
 
