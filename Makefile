@@ -5,7 +5,7 @@ PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 # Tests start many processes, and without bytecode each would compile torch's source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-types test-quick test-heavy test-slow test-libraries test-cudf test-petastorm bench compare compare-petastorm compare-prepare
+.PHONY: demo test test-types test-quick test-heavy test-slow test-libraries test-cudf test-petastorm bench compare compare-petastorm compare-prepare compare-examples
 
 demo: .venv/ready
 	.venv/bin/python examples/train_clicks.py
@@ -54,6 +54,9 @@ compare-prepare: .venv-peers/ready
 	.venv-peers/bin/python -m benchmarks --workloads clicks tokens \
 		--suites prepare prepare-growth prepare-accuracy prepare-peers prepare-text
 
+compare-examples: .venv-peers/ready
+	.venv-peers/bin/python -m benchmarks --workloads tokens --suites examples-peers --repeats 3
+
 bench: .venv/ready
 	.venv/bin/python -m pip install -q -e ".[s3]" polars
 	.venv/bin/python -m benchmarks
@@ -61,6 +64,8 @@ bench: .venv/ready
 .venv/ready: INSTALL = -e . --group dev
 .venv-cuda/ready: INSTALL = -e ".[cuda13,s3,gcs,azure,http,hf,delta]" --group heavy
 .venv-cuda/ready: ALONE = torchrec==1.8.0
+# PyPI's build does not import beside a CPU build of torch, and would take transformers down with it.
+.venv-cuda/ready: APART = torchvision==0.28.0
 .venv-cudf/ready: INSTALL = -e ".[cuda13]" --group cudf
 .venv-petastorm/ready: INSTALL = -e ".[petastorm]" --group spark-and-tensorflow
 .venv-original/ready: INSTALL = --group petastorm-itself
@@ -78,4 +83,5 @@ $(patsubst %,.venv%/ready,-cuda -cudf -petastorm -original -peers -merlin) .venv
 	$(@D)/bin/python -m pip install -q "$(PIP)"
 	$(@D)/bin/python -m pip install -q $(INSTALL)
 	$(if $(ALONE),$(@D)/bin/python -m pip install -q --no-deps $(ALONE))
+	$(if $(APART),$(@D)/bin/python -m pip install -q --no-deps --upgrade --target $(@D)/apart $(APART))
 	touch $@

@@ -11,7 +11,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, filters, handover, memory, plans, preparing, samples, startup, throughput, workloads
+from benchmarks import (
+    accuracy,
+    examples,
+    filters,
+    handover,
+    memory,
+    plans,
+    preparing,
+    samples,
+    startup,
+    throughput,
+    workloads,
+)
 from benchmarks.gpu import epochs, stages
 
 CPU_SUITES = {
@@ -23,6 +35,7 @@ CPU_SUITES = {
     "folder": throughput.measure_folder,
     "stores": lambda *args: importlib.import_module("benchmarks.stores").measure(*args),  # these need s3fs
     "samples": samples.measure,
+    "examples": examples.measure,
     "images": lambda *args: importlib.import_module("benchmarks.images").measure(*args),  # and this Pillow
     "memory": memory.measure,
     "startup": startup.measure,
@@ -30,16 +43,17 @@ CPU_SUITES = {
     "plans": plans.measure,
     "dask": lambda *args: importlib.import_module("benchmarks.feeding").measure(*args),  # the GPU's need no Dask
 }
-# These take long, and the last two need the packages of the group `peers`, so they run only when they are named.
-PREPARE_SUITES = {
+# These take long, and the last three need the packages of the group `peers`, so they run only when they are named.
+LONG_SUITES = {
     "prepare": preparing.measure_shuffle,
     "prepare-growth": preparing.measure_growth,
     "prepare-accuracy": preparing.measure_accuracy,
     "prepare-peers": preparing.measure_peers,
     "prepare-text": preparing.measure_tokenising,
+    "examples-peers": examples.measure_peers,
 }
 GPU_SUITES = {"gpu-stages": stages.measure, "gpu-epochs": epochs.measure}
-SUITES = CPU_SUITES | PREPARE_SUITES | GPU_SUITES
+SUITES = CPU_SUITES | LONG_SUITES | GPU_SUITES
 
 
 def main() -> int:
