@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -132,3 +133,9 @@ def write_at(path, columns, row_group_size=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path, row_group_size, **options)
     return path
+
+
+def recipe(page, title):
+    """The first block of code under a heading of the manual."""
+    text = (ROOT / "docs" / page).read_text()
+    return re.search(rf"# {re.escape(title)}\n.*?```py\n(.*?)```", text, re.DOTALL)[1]

@@ -1,6 +1,7 @@
 """Under torchrun, run the docs' recipes, unbroken and from checkpoints, and note each step: recipes.py DATA OUT."""
 
 import json
+import math
 import re
 import sys
 from pathlib import Path
@@ -14,8 +15,11 @@ import gpuload as gl
 
 PAGE = (Path(__file__).parents[2] / "docs/trainers.md").read_text()
 RECIPES = dict(re.findall(r"## ([^\n]+)\n.*?```py\n(.*?)```", PAGE, re.DOTALL))
+ENDLESS = "Hugging Face's Trainer, endless"
+RECIPES[ENDLESS] = RECIPES["Hugging Face's Trainer"]
 # An epoch has 6 batches. Hugging Face's Trainer takes them in steps of 4 and 2.
 RESUMED = {"Accelerate": [8, 12], "Hugging Face's Trainer": [3, 4], "torch.distributed.checkpoint": [8, 12]}
+RESUMED[ENDLESS] = [2]
 
 
 class Model(torch.nn.Module):
@@ -40,8 +44,10 @@ def train(recipe, data, folder, checkpoint):
         optimizer.zero_grad()
 
     options = {"num_train_epochs": 3, "save_steps": 1, "gradient_accumulation_steps": 4, "learning_rate": 0.1}
+    if recipe == ENDLESS:
+        options |= {"max_steps": 6, "gradient_accumulation_steps": 3}
     names = {
-        "loader": gl.Loader(data, 10, shuffle=True, shuffle_window=20),
+        "loader": gl.Loader(data, 10, shuffle=True, shuffle_window=20, steps=math.inf if recipe == ENDLESS else None),
         "time_to_save": lambda: not checkpoint and len(own.seen) % 4 == 0,
         "next_folder": lambda: str(folder / f"checkpoint-{len(own.seen)}"),
         "arguments": transformers.TrainingArguments(folder, use_cpu=True, report_to="none", **options),

@@ -16,7 +16,12 @@ def results(data, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("recipe", "done"),
-    [("Accelerate", [8, 12]), ("Hugging Face's Trainer", [10, 12]), ("torch.distributed.checkpoint", [8, 12])],
+    [
+        ("Accelerate", [8, 12]),
+        ("Hugging Face's Trainer", [10, 12]),
+        ("Hugging Face's Trainer, endless", [6]),
+        ("torch.distributed.checkpoint", [8, 12]),
+    ],
 )
 def test_each_rank_gets_its_share_and_resumes_in_and_between_epochs(data, results, recipe, done):
     for result, loader in zip(results, ranks(data, 10, 2, shuffle=True, shuffle_window=20), strict=True):
