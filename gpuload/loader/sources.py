@@ -14,13 +14,14 @@ from gpuload.dataset.dataset import Dataset
 from gpuload.dataset.transform_trial import try_transforms
 from gpuload.decode.load import LoadRecipe, SampleSlice
 from gpuload.decode.spec import DecodeSpec
-from gpuload.digests import json_digest
 from gpuload.errors import DataError, Error, quoted_list
 from gpuload.gather.chunk import GatherFactory
 from gpuload.gather.tables import LoadedWindows
 from gpuload.loader.options import Options
 from gpuload.loader.progress import TransformMeter
 from gpuload.loader.shard_sizes import ShardSizes
+from gpuload.pipeline.model_inputs import transformers_inputs
+from gpuload.plan.mix_state import mixture_identity
 from gpuload.plan.mixing import Mixture
 from gpuload.plan.order import Order, ShardSpan
 from gpuload.plan.sizing import DatasetSize
@@ -69,7 +70,7 @@ class Sources:
                 if schema.names != schemas[0].names:  # the same columns, in another order
                     resolved[number] = resolver.resolve(number, schemas[0].names)
         check_same_outputs(source.names, [one.layout for one in resolved], schemas)
-        return cls(tuple(resolved), source._mixture)
+        return cls(tuple(resolved), replace(source._mixture, identities=tuple(one.index.identity for one in resolved)))
 
     def held_weakly(self, meter: TransformMeter) -> "Sources":
         """Return a copy for the pipeline's threads. They must not keep alive an object whose method is a transform."""
@@ -94,6 +95,10 @@ class Sources:
     def kind(self) -> SampleKind:
         """The first source's kind of sample. Those of the others differ only in their options."""
         return self.all[0].index.kind
+
+    @property
+    def can_halve(self) -> bool:
+        return all(source.index.kind.can_halve(source.index.counts) for source in self.used)
 
     @property
     def epoch_samples(self) -> int:
@@ -133,20 +138,7 @@ class Sources:
 
     @functools.cached_property
     def identity(self) -> DataIdentity:
-        identities = [source.index.identity for source in self.all]
-        if not (mixture := self.mixture):
-            return identities[0]
-        shares = zip(mixture.names, self.all, mixture.weights, strict=True)
-        described = (f"{name}: {source.index.kind.describe()} x {float(weight):.9g}" for name, source, weight in shares)
-        fingerprints, weights = [one.fingerprint for one in identities], list(map(str, mixture.weights))
-        return DataIdentity(
-            fingerprint=json_digest([fingerprints, mixture.names, weights, mixture.samples]),
-            contents=json_digest([one.contents for one in identities]),
-            files=sum(one.files for one in identities),
-            samples=mixture.samples,
-            names=json_digest([one.names for one in identities]),
-            sample_kind=f"Mix({', '.join(described)})",
-        )
+        return mixture_identity(self.mixture) if self.mixture else self.all[0].index.identity
 
     def orders(self, order: Order) -> list[Order]:
         """Return the order of each used source, given the loader's."""
@@ -206,6 +198,7 @@ class _SourceResolver:
 
     def resolve(self, number: int, columns: Columns | None) -> ResolvedSource:
         index, kind, options = self._indexes[number], self._indexes[number].kind, self._options
+        options.check_batch_size(kind.samples_are_batches)
         index.dataset._upgrade_index()
         rows, samples = index.rows, index.size.samples
         if not rows.size.samples:
@@ -231,6 +224,7 @@ class _SourceResolver:
                 is_transformed=bool(options.transform) or any(one.dataset._transforms for one in self._indexes),
                 source_column=self._source_column,
                 sources=self._indexes,
+                is_for_transformers=options.collate is transformers_inputs,
             )
         )
         batches = replace(

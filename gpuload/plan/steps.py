@@ -16,6 +16,16 @@ class EpochPosition(NamedTuple):
     position: int
 
 
+class Milestone(NamedTuple):
+    """A position, and the number of steps that lead to it from the start of the run."""
+
+    place: EpochPosition
+    step: int
+
+
+BEGINNING = Milestone(EpochPosition(0, 0), 0)
+
+
 class Runs(NamedTuple):
     """Runs of consecutive samples of a lane, in the order of delivery. Each array has one entry for each run."""
 
@@ -33,6 +43,7 @@ class Stepping:
     world_size: int
     drop_last: bool
     pad_last: bool
+    can_halve: bool = False  # whether two ranks can share a sample, as they can share the rows of a bucket
 
     def __post_init__(self) -> None:
         if self.drop_last and not self.count():
@@ -52,19 +63,25 @@ class Stepping:
     def step_samples(self) -> int:
         return self.batch_size * self.world_size
 
+    @property
+    def least_step_samples(self) -> int:
+        """The fewest samples that give every rank a batch."""
+        return -(-self.world_size // 2) if self.can_halve else self.world_size
+
     def count(self, position: int = 0) -> int:
         """Count the steps from `position` to the end of the epoch."""
         full, tail = divmod(self.samples - position, self.step_samples)
         if self.drop_last or not tail:
             return full
-        can_borrow = full > 0 and self.batch_size > 1  # A short last step may take samples from the step before.
-        return full + 1 if self.pad_last or tail >= self.world_size or can_borrow else full
+        # A short last step may take samples from the step before.
+        can_borrow = full > 0 and (self.batch_size > 1 or self.can_halve)
+        return full + 1 if self.pad_last or tail >= self.least_step_samples or can_borrow else full
 
     def position_after(self, position: int, steps: int) -> int:
         """Return the position `steps` steps after `position`, within the epoch."""
         stop = min(position + steps * self.step_samples, self.samples)
         if 0 < steps < self.count(position) and not self.pad_last:
-            return min(stop, self.samples - self.world_size)  # The last step needs a sample for every rank.
+            return min(stop, self.samples - self.least_step_samples)
         return stop
 
     def stranded(self, position: int) -> int:
@@ -80,12 +97,10 @@ class Stepping:
         return place.epoch * self.count() + max(0, self.count() - self.count(place.position))
 
     def advance(self, place: EpochPosition, steps: int) -> EpochPosition:
-        """Move `place` by `steps` steps, which may be negative.
+        """Move `place` on by `steps` steps.
 
         After an epoch's last step the result is the end of that epoch, not the start of the next.
         """
-        if steps < 0:
-            return self.advance(EpochPosition(0, 0), max(0, self.steps_before(place) + steps))
         steps_left = self.count(place.position)
         if steps <= steps_left:
             return EpochPosition(place.epoch, self.position_after(place.position, steps))
@@ -119,14 +134,24 @@ def runs_for_rank(positions: Ints, lanes: int, world_size: int, rank: int) -> tu
     return Runs(np.broadcast_to(lane_order, used.shape)[used], starts[used], counts[used]), counts.sum(axis=1)
 
 
-def pad_last_batch(runs: Runs, last_size: int, stepping: Stepping, lanes: int, rank: int, epoch_start: int) -> Runs:
-    """Extend `runs`, whose last batch has only `last_size` samples, with repeats that fill that batch."""
+def share_of_short_step(start: int, stop: int, lanes: int, world_size: int, rank: int) -> tuple[Runs, int | None]:
+    """Deal a step of fewer samples than ranks. Return this rank's sample, and its half of it if it is shared.
+
+    The ranks that have no sample of their own take the second halves of the step's first samples.
+    """
+    nth, samples = (rank - start) % world_size, stop - start
+    half = 1 if nth >= samples else 0 if nth < world_size - samples else None
+    index, lane = np.divmod([start + nth % samples], lanes)
+    return Runs(lane, index, np.ones(1, np.int64)), half
+
+
+def pad_last_batch(runs: Runs, last_size: int, stepping: Stepping, lanes: int, rank: int, epoch: range) -> Runs:
+    """Extend `runs`, whose last batch has only `last_size` samples, with repeats of the `epoch`'s positions."""
     if last_size:
         run, offset = (column[-last_size:] for column in expand_repeats(runs.counts))
         lane, start = runs.lanes[run], runs.starts[run] + offset
     else:  # Repeat the last position that falls to this rank. It lies in a window that the rank has just read.
-        last = epoch_start + stepping.samples - 1
-        start, lane = np.divmod([max(epoch_start, last - (last - rank) % stepping.world_size)], lanes)
+        start, lane = np.divmod([max(epoch[0], epoch[-1] - (epoch[-1] - rank) % stepping.world_size)], lanes)
     missing = stepping.batch_size - last_size
     repeats = (np.resize(column, missing) for column in (lane, start, np.ones(1, np.int64)))
     return Runs(*map(np.concatenate, zip(runs, repeats, strict=True)))
