@@ -74,7 +74,7 @@ def test_a_file_that_is_not_this_source_s_index_is_refused_and_kept(tmp_path, da
         (newer, data, "format version 3.*Upgrade gpuload"),
         *(
             (own, data, "is damaged, or is not an index")
-            for own in (good[:-9], good[:99] + b"?" + good[100:], b"", b"notes")
+            for own in (good[:-9], good[:99] + bytes([good[99] ^ 0xFF]) + good[100:], b"", b"notes")
         ),
     ]:
         index.write_bytes(contents)
