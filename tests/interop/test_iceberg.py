@@ -584,7 +584,7 @@ def test_a_state_outlasts_a_rename_but_not_a_name_that_changes_its_meaning(table
     with refused(ValueError, "saved for other data"):
         resumed(state)
     append(table, {"id": [20]})
-    with refused(ValueError, "saved for other data"):
+    with refused(ValueError, "The state was saved"):
         resumed(state)
     assert resumed(state, version=version) == rest
 
@@ -597,6 +597,10 @@ def test_packed_transforms_and_vocabularies(catalog):
         update.rename_column("word", "text")
     data = gl.Dataset(table)
     assert flat(batch["a"].tolist() for batch in gl.Loader(gl.Packed(data, "a", 6), 2)) == [[2, 3, 4] * 2] * 3
+    whole = gl.Loader(gl.Packed(data, "a", 7, whole=True), 1)
+    assert flat(batch["a"].tolist() for batch in whole) == [[2, 3, 4, 2, 3, 4, 0]] * 3
+    buckets = gl.Loader(gl.Buckets(data, "a", 6), None)
+    assert flat(batch["a"].values.tolist() for batch in buckets) == [[2, 3, 4]] * 6
     assert data.vocabulary("text") == ["x", "y", "z"]
     assert delivered(data.map(lambda rows: {"n": pc.list_value_length(rows["a"])}, reads=["a"])) == {"n": [3] * 6}
 
