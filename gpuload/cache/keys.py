@@ -16,6 +16,7 @@ from gpuload.storage.files import File
 from gpuload.transform.spec import BoundTransform
 
 _OUTPUT_FIELDS = ("key", "inputs", "rows_shape")  # the key and the shape matter only when gathering
+_FEATURE_FIELDS = ("name", "is_weight", "max_length", "keeps_end")
 _PADDING_FIELDS = ("length", "value", "left", "truncate", "max_length", "multiple_of", "width_group")
 
 
@@ -55,7 +56,7 @@ def _output_key(output: Output) -> list[object]:
             later = fields_beyond(output, *_OUTPUT_FIELDS, "dtype", "groups", "shape", "width", "mask")
             return ["dense", output.mask, output.dtype, _inputs_key(output), *later]
         case ListOutput():
-            later = fields_beyond(output, *_OUTPUT_FIELDS, "dtype", "groups", "padding", "name", "is_weight")
+            later = fields_beyond(output, *_OUTPUT_FIELDS, "dtype", "groups", "padding", *_FEATURE_FIELDS)
             if output.padding:  # of these fields, only those behind `longest_allowed` matter before the gather
                 later += fields_beyond(output.padding, *_PADDING_FIELDS)
             return ["lists", output.longest_allowed, output.dtype, _inputs_key(output), *later]
@@ -67,15 +68,16 @@ def _output_key(output: Output) -> list[object]:
 
 def _inputs_key(output: NumericOutput) -> list[list[object]]:
     members = {
-        position: [position, width, *_input_key(column, group)]
+        position: [position, group.widths[member], *_input_key(group.inputs[member], group, member)]
         for group in output.groups
-        for column, width, position in zip(group.inputs, group.widths, group.positions, strict=True)
+        for member, position in enumerate(group.positions)
     }
     return [members[position] for position in sorted(members)]
 
 
-def _input_key(column: InputColumn, group: CastGroup) -> list[object]:
+def _input_key(column: InputColumn, group: CastGroup, member: int) -> list[object]:
     coder, conversion, cast = column.coder, column.conversion, group.cast
+    fill = group.fills[member] if group.fills else cast.fill
     ids = coder and [
         coder.seed,
         coder.digest or coder.buckets,
@@ -87,7 +89,7 @@ def _input_key(column: InputColumn, group: CastGroup) -> list[object]:
         column.form,
         column.dtype,
         ids,
-        cast.fill.tobytes().hex() if cast.has_fill else None,
+        fill.tobytes().hex() if cast.has_fill else None,
     ]
     if conversion:
         key += [conversion.unit, conversion.checks_digits, conversion.inner_sides]
@@ -95,8 +97,10 @@ def _input_key(column: InputColumn, group: CastGroup) -> list[object]:
         key += fields_beyond(
             conversion, "unit", "checks_digits", "inner_sides", "stored_shape", "permutation", "spelled_key"
         )
-    key += fields_beyond(column, "path", "form", "dtype", "coder", "conversion")
-    key += fields_beyond(group, "cast", "inputs", "widths", "positions")
+    key += fields_beyond(column, "path", "form", "dtype", "coder", "conversion", "crossed")
+    if column.crossed:
+        key.append(["crossed", [_input_key(hashes, group, member) for hashes in column.crossed]])
+    key += fields_beyond(group, "cast", "inputs", "widths", "positions", "fills")
     return key + fields_beyond(cast, "mode", "low", "high", "fill", "has_fill")  # the two dtypes decide the first three
 
 

@@ -11,6 +11,8 @@ from gpuload.columns.paths import ColumnPath
 VECTOR_FIELDS = ("type", "size", "indices", "values")  # of a Spark ML vector
 # pyarrow has few kernels for views. These types, by the id of a view's type, hold the same values.
 WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+MAP_FIELDS = ("key", "value")  # as paths name them, whatever the file calls them
+_LIST_FACTORIES = {make(pa.null()).id: make for make in (pa.large_list, pa.list_view, pa.large_list_view)}
 
 
 def unwrap(arrow_type: pa.DataType) -> pa.DataType:
@@ -81,9 +83,40 @@ def vector_paths(fields: Iterable[pa.Field], parent: ColumnPath = ()) -> Iterato
 def column_at(column: pa.Array, path: ColumnPath) -> pa.Array:
     """Return the field of `column` that `path` names, or `column` itself, without any extension around it."""
     for name in path[1:]:
-        # Unlike StructArray.field, this keeps the struct's nulls.
-        column = pc.struct_field(getattr(column, "storage", column), [name])
+        column = _field_of(column, name)
     return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+
+def _field_of(column: pa.Array, name: str) -> pa.Array:
+    """Select a field of a struct. In a list or a map, that gives the same lists with only this field's values."""
+    column = getattr(column, "storage", column)
+    if isinstance(column, pa.StructArray):
+        return pc.struct_field(column, [name])  # Unlike StructArray.field, this keeps the struct's nulls.
+    if isinstance(column, pa.MapArray):
+        values = column.keys if name == MAP_FIELDS[0] else column.items
+    else:
+        values = _field_of(column.values, name)
+    list_type, own_buffers = list_like(column.type, values.type), column.buffers()[: column.type.num_buffers]
+    return pa.Array.from_buffers(list_type, len(column), own_buffers, column.null_count, column.offset, [values])
+
+
+def list_like(list_type: pa.DataType, element: pa.DataType) -> pa.DataType:
+    """Return the type of list that has the layout of `list_type`, which may be a map, and holds `element`."""
+    if types.is_fixed_size_list(list_type):
+        return pa.list_(element, list_type.list_size)
+    return _LIST_FACTORIES.get(list_type.id, pa.list_)(element)
+
+
+def field_types(arrow_type: pa.DataType) -> dict[str, pa.DataType]:
+    """Return the fields that a path can name in this type, each with the type that `column_at` gives it."""
+    arrow_type = unwrap(arrow_type)
+    if types.is_struct(arrow_type):
+        return {field.name: field.type for field in arrow_type}
+    if types.is_map(arrow_type):
+        inner = dict(zip(MAP_FIELDS, (arrow_type.key_type, arrow_type.item_type), strict=True))
+    else:
+        inner = field_types(arrow_type.value_type) if is_list(arrow_type) else {}
+    return {name: list_like(arrow_type, element) for name, element in inner.items()}
 
 
 def leaves(fields: Iterable[pa.Field], parent: ColumnPath = ()) -> Iterator[tuple[ColumnPath, pa.DataType]]:

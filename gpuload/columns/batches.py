@@ -27,8 +27,9 @@ class PaddedBatch(NamedTuple):
 
     @property
     def mask(self) -> torch.Tensor:
-        """True where `values` is not padding."""
-        return torch.arange(self.values.shape[-1], device=self.lengths.device) < self.lengths[..., None]
+        """True where `values` is not padding. It is `[B, T]`, even if the values are `[B, T, F]`."""
+        width = self.values.shape[self.lengths.ndim]
+        return torch.arange(width, device=self.lengths.device) < self.lengths[..., None]
 
 
 class LeftPaddedBatch(PaddedBatch):
@@ -39,7 +40,7 @@ class LeftPaddedBatch(PaddedBatch):
     @property
     def mask(self) -> torch.Tensor:
         # This does not call super(), which torch.compile cannot trace in a named tuple.
-        width = self.values.shape[-1]
+        width = self.values.shape[self.lengths.ndim]
         return torch.arange(width, device=self.lengths.device) >= width - self.lengths[..., None]
 
 

@@ -14,7 +14,7 @@ from gpuload import checks
 from gpuload.arrays import Ints, offsets_from_sizes
 from gpuload.columns import arrow_types
 from gpuload.columns.keys import as_int64_bits, hash_keys, is_key, plain_keys
-from gpuload.columns.specs import Category, Hashed
+from gpuload.columns.specs import Category, Crossed, Hashed, Ids
 from gpuload.errors import OptionError, OptionTypeError
 from gpuload_kernels import tables as t
 
@@ -34,7 +34,7 @@ class Vocabulary(NamedTuple):
 class Coder:
     seed: int
     buckets: int
-    vocabulary: Vocabulary | None = None  # None for a Hashed
+    vocabulary: Vocabulary | None = None  # None for a Hashed or a Crossed
     unknown: int = -1  # the id of a value that is not in the vocabulary; -1 makes that an error
     digest: str = ""  # of the vocabulary's words and ids
 
@@ -47,16 +47,27 @@ class Coder:
         return int(number) in (vocabulary.word_ids if len(vocabulary.word_ids) else vocabulary.slots[:, t.SLOT_WORD])
 
 
-def coder_for(spec: Category | Hashed, column: str, key_type: pa.DataType) -> Coder:
-    """Check `spec` against the type of a column's values, and make its Coder. `column` names it in errors."""
+WHOLE_HASH = Coder(seed=0, buckets=0)  # for the columns of a Crossed: all 64 bits
+
+
+def check_keys(spec: Ids, column: str, key_type: pa.DataType) -> None:
     if not is_key(key_type):
         raise OptionTypeError(
             f"{type(spec).__name__} takes strings or integers, but column {column} holds {str(key_type)!r}. Cast it in "
             "a transform."
         )
+
+
+def hashing_coder(spec: Hashed | Crossed) -> Coder:
+    seed = checks.check_int("seed", spec.seed, 0, 2**64 - 1)
+    return Coder(as_int64_bits(seed), checks.check_int("buckets", spec.buckets, 1, _LARGEST_ID))
+
+
+def coder_for(spec: Category | Hashed, column: str, key_type: pa.DataType) -> Coder:
+    """Check `spec` against the type of a column's values, and make its Coder. `column` names it in errors."""
+    check_keys(spec, column, key_type)
     if isinstance(spec, Hashed):
-        seed = checks.check_int("seed", spec.seed, 0, 2**64 - 1)
-        return Coder(as_int64_bits(seed), checks.check_int("buckets", spec.buckets, 1, _LARGEST_ID))
+        return hashing_coder(spec)
     unknown = -1 if spec.unknown is None else checks.check_int("unknown", spec.unknown, 0, _LARGEST_ID)
     words, ids = _check_vocabulary(spec.vocabulary, column, key_type)
     hashes, buckets = hash_keys(words, 0).view(np.int64), 1 << (len(words) * 3 // 2).bit_length()
@@ -69,6 +80,19 @@ def coder_for(spec: Category | Hashed, column: str, key_type: pa.DataType) -> Co
         vocabulary = Vocabulary(_fill_slots(hashes, np.arange(len(words)), buckets), offsets, text, ids)
     digest = hashlib.sha256(hashes.tobytes() + ids.tobytes()).hexdigest()
     return Coder(seed=0, buckets=buckets, vocabulary=vocabulary, unknown=unknown, digest=digest)
+
+
+class CoderCache:
+    """Makes a vocabulary's table once for each type of key, however many columns and specs share the vocabulary."""
+
+    def __init__(self) -> None:
+        self._coders: dict[object, tuple[Coder, object]] = {}
+
+    def coder_for(self, spec: Category | Hashed, column: str, key_type: pa.DataType) -> Coder:
+        options = (id(spec.vocabulary), spec.unknown) if isinstance(spec, Category) else (spec.buckets, spec.seed)
+        if (key := (type(spec), repr(options), key_type)) not in self._coders:
+            self._coders[key] = coder_for(spec, column, key_type), spec  # which keeps the vocabulary's id its own
+        return self._coders[key][0]
 
 
 def _fill_slots(hashes: Ints, values: Ints, buckets: int) -> Ints:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 import pyarrow as pa
 
 from gpuload.columns import roles
-from gpuload.columns.arrow_types import unwrap
+from gpuload.columns.arrow_types import field_types, unwrap
 from gpuload.columns.paths import ColumnPath, format_column
 from gpuload.errors import ColumnError, OptionTypeError, did_you_mean, quoted_list
 from gpuload.storage.names import natural_sort_key
@@ -21,7 +21,10 @@ class Fields:
         return roles.role_of(self._schema.field(path[0]))
 
     def find(self, name: object) -> tuple[ColumnPath, pa.DataType]:
-        """Return the path and the plain type of a column, or of a struct's field. Raise if there is none."""
+        """Return the path and the plain type of a column, or of a field in it. Raise if there is none.
+
+        A field of a list of structs is a list, and so are a map's "key" and "value".
+        """
         path, declared = self.find_declared(name)
         return path, unwrap(declared)
 
@@ -34,8 +37,8 @@ class Fields:
         for depth, part in enumerate(path):
             if part not in children:
                 raise ColumnError(self._not_found_message(path[:depth], part, list(children)))
-            declared, inner = children[part], unwrap(children[part])
-            children = {field.name: field.type for field in inner} if pa.types.is_struct(inner) else {}
+            declared = children[part]
+            children = field_types(declared) if depth + 1 < len(path) else {}
         return path, declared
 
     def match(self, name: object) -> list[tuple[ColumnPath, pa.DataType]]:
@@ -58,11 +61,16 @@ class Fields:
     def is_struct(self, name: object) -> bool:
         return isinstance(name, str) and name in self._types and pa.types.is_struct(unwrap(self._types[name]))
 
+    def has_fields(self, name: object) -> bool:
+        """Say whether this names a struct, a list of structs or a map."""
+        return isinstance(name, str) and name in self._types and bool(field_types(self._types[name]))
+
     def _not_found_message(self, parent: ColumnPath, name: str, known: list[str]) -> str:
         if parent:
-            hint = did_you_mean(name, known) or (f" It has {quoted_list(known)}." if known else " It is not a struct.")
+            hint = did_you_mean(name, known) or f" It has {quoted_list(known)}."
+            hint = hint if known else " It is not a struct, a list of structs or a map."
             return f"Column {format_column(parent)} has no field {name!r}.{hint}"
-        if self.is_struct(name.split(".")[0]):
+        if self.has_fields(name.split(".")[0]):
             hint = f" A struct's field is named by a tuple: {tuple(name.split('.'))!r}."
         elif any(fnmatchcase(column, name) for column in known):
             hint = f" Only Stack and Jagged take a glob: Stack({name!r}), or for ids Stack(Hashed({name!r}, n))."

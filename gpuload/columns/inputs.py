@@ -1,4 +1,4 @@
-"""Finding the columns of numbers that a name, a glob, a Category or a Hashed stands for inside a spec."""
+"""Finding the columns of numbers that a name, a glob, or a spec of ids stands for inside a spec."""
 
 import math
 from collections.abc import Iterable
@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 
 from gpuload.columns import arrow_types, roles, times
-from gpuload.columns.coders import Coder, coder_for
+from gpuload.columns.coders import WHOLE_HASH, Coder, CoderCache, check_keys, hashing_coder
 from gpuload.columns.fields import Fields
 from gpuload.columns.outputs import Conversion
-from gpuload.columns.paths import ColumnPath, format_column
-from gpuload.columns.specs import Category, Hashed
+from gpuload.columns.paths import ColumnPath, dotted_name, format_column
+from gpuload.columns.specs import Category, Crossed, Hashed, Ids
 from gpuload.columns.table_info import TableInfo
-from gpuload.errors import DataError, OptionTypeError
+from gpuload.errors import DataError, OptionError, OptionTypeError
 
 
 class NumericColumn(NamedTuple):
@@ -25,6 +25,12 @@ class NumericColumn(NamedTuple):
     shape: tuple[int | None, ...]  # of one row: () for a scalar, and None for a level of lists of any length
     coder: Coder | None = None
     conversion: Conversion = Conversion()
+    crossed: tuple["NumericColumn", ...] = ()  # the columns of hashes that a Crossed combines
+
+    @property
+    def name(self) -> str:
+        """Its name where a string is needed, as for a feature of a Jagged."""
+        return "_x_".join(dotted_name(column.path) for column in self.crossed or [self])
 
     @property
     def form(self) -> Literal["scalar", "list"]:
@@ -52,20 +58,16 @@ class NumericColumn(NamedTuple):
 class NumericColumnFinder:
     """In its methods, `spec` is the spec in which the names stand. Errors name it."""
 
-    def __init__(self, info: TableInfo) -> None:
+    def __init__(self, info: TableInfo, coders: CoderCache | None = None) -> None:
         self.fields = Fields(info.schema)
-        self._vector_sizes = info.vectors
+        self._vector_sizes, self._coders = info.vectors, coders or CoderCache()
 
     def find_one(self, spec: object, name: object) -> NumericColumn:
         return self._find(spec, name, allow_glob=False)[0]
 
     def find_all(self, spec: object, names: Any) -> list[NumericColumn]:
         """Find the columns of a name, a glob, or a list of them, in order."""
-        if isinstance(names, str | Category | Hashed) or self._is_struct_field(names):
-            names = [names]
-        if isinstance(names, set | frozenset) or not isinstance(names, Iterable) or not (listed := list(names)):
-            raise OptionTypeError(f"{type(spec).__name__} takes a glob or a list of names, in order; got {names!r}.")
-        return [column for name in listed for column in self._find(spec, name, allow_glob=True)]
+        return [column for name in self._listed(spec, names) for column in self._find(spec, name, allow_glob=True)]
 
     def as_numbers(self, path: ColumnPath) -> NumericColumn | None:
         """Describe the column at `path`, or return None if it does not hold numbers."""
@@ -102,27 +104,55 @@ class NumericColumnFinder:
             return column._replace(shape=tuple(stored_shape[i] for i in permutation))
         return column._replace(shape=stored_shape or (1,))
 
+    def _listed(self, spec: object, names: Any) -> list[Any]:
+        if isinstance(names, str | Ids) or self._is_struct_field(names):
+            return [names]
+        if isinstance(names, set | frozenset) or not isinstance(names, Iterable) or not (listed := list(names)):
+            raise OptionTypeError(f"{type(spec).__name__} takes a glob or a list of names, in order; got {names!r}.")
+        return listed
+
     def _is_struct_field(self, names: object) -> bool:
         """Say whether a tuple is the path of one struct's field, and not the names of several columns."""
-        if not isinstance(names, tuple) or len(names) < 2 or not self.fields.is_struct(names[0]):
+        if not isinstance(names, tuple) or len(names) < 2 or not self.fields.has_fields(names[0]):
             return False
         return names[:1] not in self._vector_sizes or names[1] in arrow_types.VECTOR_FIELDS
 
     def _find(self, spec: object, name: Any, allow_glob: bool) -> list[NumericColumn]:
+        if isinstance(name, Crossed):
+            return [self._crossed(name)]
         gives_ids = isinstance(name, Category | Hashed)
         column_name = name.name if gives_ids else name
         matches = self.fields.match(column_name) if allow_glob else [self.fields.find(column_name)]
         if not gives_ids:
             return [self._require_numbers(spec, path, arrow_type) for path, arrow_type in matches]
-        columns, coders = [], dict[pa.DataType, Coder]()  # a glob's columns share a vocabulary
+        columns = []
         for path, _ in matches:
             column = self._as_ids(path)
-            key_type = column.element_type
-            coders[key_type] = coders.get(key_type) or coder_for(name, format_column(path), key_type)
-            if isinstance(name, Hashed) and self.fields.role_of(path) == roles.MIXED_KEY:
-                column = column.with_conversion(spelled_key=path[0])
-            columns.append(column._replace(coder=coders[key_type]))
+            coder = self._coders.coder_for(name, format_column(path), column.element_type)
+            columns.append(self._with_coder(column, coder))
         return columns
+
+    def _with_coder(self, column: NumericColumn, coder: Coder) -> NumericColumn:
+        if coder.vocabulary is None and self.fields.role_of(column.path) == roles.MIXED_KEY:
+            column = column.with_conversion(spelled_key=column.path[0])
+        return column._replace(coder=coder)
+
+    def _crossed(self, spec: Crossed) -> NumericColumn:
+        """Describe a Crossed as one column, which has the path and the shape of its first list if it has any."""
+        members = []
+        for name in self._listed(spec, spec.names):
+            if isinstance(name, Ids):
+                raise OptionTypeError(f"Crossed hashes the columns itself, so give it their names; got {name!r}.")
+            for path, _ in self.fields.match(name):
+                column = self._as_ids(path)
+                check_keys(spec, format_column(path), column.element_type)
+                if len(column.shape) > 1:
+                    raise OptionTypeError(f"Crossed takes scalars and lists, but {format_column(path)} is nested.")
+                members.append(self._with_coder(column, WHOLE_HASH))
+        if len(members) < 2:
+            raise OptionError(f"Crossed takes two columns or more; got {spec.names!r}. For one, use Hashed.")
+        first = next((column for column in members if column.shape), members[0])
+        return NumericColumn(first.path, "int64", pa.int64(), first.shape, hashing_coder(spec), crossed=tuple(members))
 
     def _require_numbers(self, spec: object, path: ColumnPath, arrow_type: pa.DataType) -> NumericColumn:
         if column := self.as_numbers(path):

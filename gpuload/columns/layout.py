@@ -28,7 +28,7 @@ class Layout:
             outputs,
             block_bytes=max(1.0, sum(output.block_bytes(info) for output in outputs)),
             batch_bytes=max(1.0, sum(output.batch_bytes(info) * math.prod(output.rows_shape) for output in outputs)),
-            decoded_bytes=max(1.0, sum(info.bytes[path] for path in decoded_columns)),
+            decoded_bytes=max(1.0, sum(info.bytes_of(path) for path in decoded_columns)),
         )
 
     def outputs_of(self, output_type: type[T]) -> dict[int, T]:

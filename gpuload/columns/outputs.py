@@ -6,6 +6,7 @@ calls these methods, or selects outputs with `Layout.outputs_of`, and does not a
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -33,6 +34,11 @@ class Conversion(NamedTuple):
     permutation: tuple[int, ...] = ()
     spelled_key: str | None = None  # a partition key whose text is hashed as the number that it spells, if it does
 
+    @property
+    def changes_values(self) -> bool:
+        """Whether it does more than flatten lists."""
+        return any(self._replace(inner_sides=()))
+
 
 class InputColumn(NamedTuple):
     """A column or struct field that an output is made from, and how a decoder must present it."""
@@ -42,6 +48,13 @@ class InputColumn(NamedTuple):
     dtype: str = ""  # of its numbers
     coder: Coder | None = None  # which turns its values into ids
     conversion: Conversion | None = None
+    # A Crossed is made from these columns of hashes, and no decoder sees it. It has the path of one with its form.
+    crossed: tuple["InputColumn", ...] = ()
+
+    @property
+    def decoded(self) -> tuple["InputColumn", ...]:
+        """The columns that a decoder must give for this one."""
+        return self.crossed or (self,)
 
 
 class CastGroup(NamedTuple):
@@ -51,6 +64,12 @@ class CastGroup(NamedTuple):
     inputs: tuple[InputColumn, ...]
     widths: tuple[int, ...]  # each input's number of values in a row
     positions: tuple[int, ...]  # where each input starts in the output's row
+    fills: tuple[Any, ...] = ()  # each input's own fill, as kernels store it, unless all have the cast's
+
+    def select(self, members: Sequence[int]) -> "CastGroup":
+        """Return the group of only those inputs with the numbers `members`."""
+        by_input: list[Any] = [self.inputs, self.widths, self.positions, self.fills]
+        return CastGroup(self.cast, *(items and tuple(items[i] for i in members) for items in by_input))
 
 
 class Padding(NamedTuple):
@@ -101,7 +120,7 @@ class OutputDeliverer(Protocol):
 @dataclass(frozen=True)
 class Output(ABC):
     key: ColumnPath  # its name in a batch; a struct's field lies in a nested dict
-    inputs: tuple[InputColumn, ...]
+    inputs: tuple[InputColumn, ...]  # what decoders must give for it
     rows_shape: tuple[int, ...] = field(default=(), kw_only=True)  # `(n,)` if a sample takes it from n rows
 
     @abstractmethod
@@ -161,9 +180,23 @@ class DenseOutput(NumericOutput):
 
 @dataclass(frozen=True)
 class ListOutput(NumericOutput):
-    """The output of a Ragged or a Padded. Blocks hold the lists without padding."""
+    """The output of a Ragged or a Padded. Blocks hold the lists without padding, and their offsets count items."""
 
     padding: Padding | None
+    item_shape: tuple[int, ...] = field(default=(), kw_only=True)  # `(F,)` if each item is itself a list of F values
+
+    @property
+    def column(self) -> InputColumn:
+        """The column whose lists it holds."""
+        return self.groups[0].inputs[0]
+
+    @property
+    def item_width(self) -> int:
+        return math.prod(self.item_shape)
+
+    @property
+    def item_bytes(self) -> int:
+        return self.item_width * self.itemsize
 
     @property
     def longest_allowed(self) -> int | None:
@@ -177,18 +210,18 @@ class ListOutput(NumericOutput):
         return deliverer.lists(number, self)
 
     def block_bytes(self, info: TableInfo) -> float:
-        return info.values[self.inputs[0].path] * self.itemsize + 8
+        return info.values_of(self.column.path) * self.itemsize + 8
 
     def batch_bytes(self, info: TableInfo) -> float:
         if not (padding := self.padding):
             return self.block_bytes(info)
         if padding.length:
-            return padding.length * self.itemsize
-        longest = min(self.block_bytes(info) * _PADDING_GUESS, (padding.max_length or math.inf) * self.itemsize)
-        return longest + (padding.multiple_of - 1) * self.itemsize
+            return padding.length * self.item_bytes
+        longest = min(self.block_bytes(info) * _PADDING_GUESS, (padding.max_length or math.inf) * self.item_bytes)
+        return longest + (padding.multiple_of - 1) * self.item_bytes
 
     def describe(self) -> str:
-        return f"lists of {self.dtype}"
+        return f"lists of {self.dtype}" + (f", shape {list(self.item_shape)}" if self.item_shape else "")
 
 
 @dataclass(frozen=True)
@@ -197,6 +230,8 @@ class JaggedFeature(ListOutput):
 
     name: str
     is_weight: bool
+    max_length: int | None = None
+    keeps_end: bool = False  # whether a longer list loses its start, rather than its end
 
     def deliver(self, number: int, deliverer: OutputDeliverer) -> list[Any]:
         return deliverer.jagged(self)
@@ -215,7 +250,7 @@ class ObjectOutput(Output):
         return deliverer.objects(number, self)
 
     def block_bytes(self, info: TableInfo) -> float:
-        return info.bytes[self.inputs[0].path]
+        return info.bytes_of(self.inputs[0].path)
 
     def batch_bytes(self, info: TableInfo) -> float:
         return max(self.block_bytes(info), _NESTED_BYTES_GUESS if self.value_type == "other" else _STRING_BYTES_GUESS)

@@ -1,5 +1,6 @@
 """Resolving the `columns` option against the data's schema into a Layout. Every spec is checked here."""
 
+import fnmatch
 import functools
 import math
 import sys
@@ -14,7 +15,7 @@ import pyarrow as pa
 from gpuload import checks
 from gpuload.columns import arrow_types, times
 from gpuload.columns.casts import FLOATS, INTEGERS, dtype_name, make_cast, to_storage
-from gpuload.columns.coders import Coder
+from gpuload.columns.coders import Coder, CoderCache
 from gpuload.columns.inputs import NumericColumn, NumericColumnFinder
 from gpuload.columns.layout import Layout
 from gpuload.columns.outputs import (
@@ -29,24 +30,31 @@ from gpuload.columns.outputs import (
     Padding,
     SampleNumberOutput,
 )
-from gpuload.columns.paths import ColumnPath, format_column
-from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Name, Padded, Ragged, Seed, Spec, Stack
+from gpuload.columns.paths import ColumnPath, dotted_name, format_column
+from gpuload.columns.specs import Column, Ids, Index, Jagged, Name, Padded, Ragged, Seed, Spec, Stack
 from gpuload.columns.table_info import TableInfo
-from gpuload.errors import DataError, OptionError, OptionTypeError, quoted_list
+from gpuload.errors import DataError, OptionError, OptionTypeError, did_you_mean, quoted_list
 
 Columns = Sequence[Name] | Mapping[str, Name | Spec]
 _NumericSpec = Column | Stack | Ragged | Padded | Jagged
 
 
-def resolve(columns: Columns | None, info: TableInfo, fill: object, source_outputs: Sequence[Output] = ()) -> Layout:
+def resolve(
+    columns: Columns | None,
+    info: TableInfo,
+    fill: object,
+    source_outputs: Sequence[Output] = (),
+    *,
+    coders: CoderCache | None = None,
+) -> Layout:
     """Make the outputs that `columns` asks for. `fill` is the loader's.
 
     `source_outputs` are made by the source, and held by no column. They are always delivered, and `columns` may
-    rename them.
+    rename them. `coders` may have the vocabularies' tables from an earlier call.
     """
     if fill is not None and to_storage(fill, "float64") is None:
         raise OptionTypeError(f"fill must be a number; got {fill!r}.")
-    resolver, from_source = _SpecResolver(info, fill), {output.key[0]: output for output in source_outputs}
+    resolver, from_source = _SpecResolver(info, fill, coders), {output.key[0]: output for output in source_outputs}
     specs = dict(columns_as_dict([*info.schema.names, *from_source] if columns is None else columns))
     named = {spec for spec in specs.values() if isinstance(spec, str)}
     for name in (name for name in from_source if name not in named):
@@ -105,9 +113,9 @@ def columns_as_dict(columns: object) -> Mapping[str, object]:
 class _SpecResolver:
     """Turns specs into outputs. In its methods, `key` is the output's name in a batch."""
 
-    def __init__(self, info: TableInfo, fill: object) -> None:
+    def __init__(self, info: TableInfo, fill: object, coders: CoderCache | None) -> None:
         self._known_nulls, self._loader_fill = info.nulls, fill
-        self._finder = NumericColumnFinder(info)
+        self._finder = NumericColumnFinder(info, coders)
 
     def outputs(self, key: ColumnPath, spec: object) -> Iterator[Output]:
         """Yield the outputs of one entry of `columns`. A struct or a Jagged has several."""
@@ -123,7 +131,7 @@ class _SpecResolver:
             yield self._lists(key, spec, self._finder.find_one(spec, spec.name))
         elif isinstance(spec, Jagged):
             yield from self._jagged(key, spec)
-        elif isinstance(spec, Category | Hashed):
+        elif isinstance(spec, Ids):
             yield self._default_numeric(key, self._finder.find_one(spec, spec))
         elif isinstance(spec, str | tuple):
             yield from self._bare_name(key, *self._finder.fields.find(spec))
@@ -157,8 +165,7 @@ class _SpecResolver:
 
     def _column(self, key: ColumnPath, spec: Column, column: NumericColumn) -> DenseOutput:
         if spec.shape is not None:
-            sides = spec.shape if isinstance(spec.shape, Sequence) else [spec.shape]
-            shape = tuple(checks.check_int("Each side of shape", side, 1) for side in sides)
+            shape = _check_shape(spec.shape)
             return self._dense(key, spec, [_with_shape(column, shape)], shape)
         if column.width is None:
             raise OptionError(
@@ -181,10 +188,12 @@ class _SpecResolver:
     ) -> DenseOutput:
         columns = _with_conversions(spec, columns)
         dtype, mask = _output_dtype(spec, columns), checks.check_bool("mask", spec.mask)
-        fills = [self._fill(key, spec.fill, column.coder, dtype, has_mask=mask) for column in columns]
-        for column, fill in zip(columns, fills, strict=True):
-            if fill is None and (file := self._known_nulls.get(column.path)):
-                raise unfilled_null_error(column.path, dtype, repr(file), are_ids=bool(column.coder))
+        fills = []
+        for column, own in zip(columns, _fill_for_each(spec, columns), strict=True):
+            fills.append(self._fill(key, own, column.coder, dtype, has_mask=mask))
+            for path in (source.path for source in column.crossed or [column]):
+                if fills[-1] is None and (file := self._known_nulls.get(path)):
+                    raise unfilled_null_error(path, dtype, repr(file), are_ids=bool(column.coder))
         inputs, groups = _inputs_and_groups(columns, dtype, fills)
         return DenseOutput(key, inputs, dtype, groups, shape=shape, width=math.prod(shape), mask=mask)
 
@@ -193,11 +202,12 @@ class _SpecResolver:
             raise OptionError(
                 f"{type(spec).__name__} takes lists, but column {format_column(column.path)} holds scalars. Use Column."
             )
-        columns = _with_conversions(spec, [_as_list_values(spec, column)])
+        column, item_shape = _with_item_shape(spec, column)
+        columns = _with_conversions(spec, [column._replace(shape=(1,))])
         dtype = _output_dtype(spec, columns)
         inputs, groups = _inputs_and_groups(columns, dtype, [self._fill(key, spec.fill, column.coder, dtype)])
-        padding = _check_padding(key, spec, dtype) if isinstance(spec, Padded) else None
-        return ListOutput(key, inputs, dtype, groups, padding=padding)
+        padding = check_padding(key, spec, dtype) if isinstance(spec, Padded) else None
+        return ListOutput(key, inputs, dtype, groups, padding=padding, item_shape=item_shape)
 
     def _jagged(self, key: ColumnPath, spec: Jagged) -> Iterator[JaggedFeature]:
         """Yield an output for each feature's values, and then one for each feature's weights."""
@@ -205,13 +215,27 @@ class _SpecResolver:
         def feature(name: str, column: NumericColumn, dtype: str, is_weight: bool) -> JaggedFeature:
             fill = self._fill(key, None if is_weight else spec.fill, column.coder, dtype)
             inputs, groups = _inputs_and_groups([column], dtype, [fill])
-            return JaggedFeature(key, inputs, dtype, groups, padding=None, name=name, is_weight=is_weight)
+            return JaggedFeature(
+                key,
+                inputs,
+                dtype,
+                groups,
+                padding=None,
+                name=name,
+                is_weight=is_weight,
+                max_length=max_lengths.get(name),
+                keeps_end=keeps_end,
+            )
 
         names, columns = self._jagged_columns(spec, spec.columns)
         if duplicates := _duplicates(names):
             raise OptionError(
                 f"Jagged has the feature {duplicates[0]!r} twice. Use a dict to give each a name of its own."
             )
+        max_lengths = _check_max_lengths(spec, names)
+        keeps_end = checks.check_choice("truncate", spec.truncate, ("right", "left")) == "left"
+        if keeps_end and not max_lengths:
+            raise OptionError(f"truncate='left' needs a max_length= to cut the lists of {format_column(key)} to.")
         columns = _with_conversions(spec, columns)
         dtype = _output_dtype(spec, columns)
         yield from (feature(name, column, dtype, is_weight=False) for name, column in zip(names, columns, strict=True))
@@ -234,8 +258,8 @@ class _SpecResolver:
             names, columns = list(map(str, option)), [self._finder.find_one(spec, name) for name in option.values()]
         else:
             columns = self._finder.find_all(spec, option)
-            names = [".".join(column.path) for column in columns]
-        return names, [_as_list_values(spec, column) for column in columns]
+            names = [column.name for column in columns]
+        return names, [_as_feature(column) for column in columns]
 
     def _fill(
         self, key: ColumnPath, spec_fill: object, coder: Coder | None, dtype: str, *, has_mask: bool = False
@@ -277,14 +301,70 @@ def _with_shape(column: NumericColumn, shape: tuple[int, ...]) -> NumericColumn:
     return column._replace(shape=sides).with_conversion(inner_sides=sides[1:])
 
 
-def _as_list_values(spec: Ragged | Padded | Jagged, column: NumericColumn) -> NumericColumn:
+def _check_shape(shape: Any) -> tuple[int, ...]:
+    sides = shape if isinstance(shape, Sequence) else [shape]
+    return tuple(checks.check_int("Each side of shape", side, 1) for side in sides)
+
+
+def _with_item_shape(spec: Ragged | Padded, column: NumericColumn) -> tuple[NumericColumn, tuple[int, ...]]:
+    """Find the shape of one item of a column's lists, which is () unless they have lists inside them."""
+    name, kind = format_column(column.path), type(spec).__name__
+    if not column.is_nested:
+        if spec.shape is not None:
+            raise OptionError(f"In {kind}, shape= is that of the lists inside lists, but column {name} has none.")
+        return column, ()
+    if spec.shape is None:
+        if not all(column.conversion.inner_sides):
+            raise OptionTypeError(
+                f"{kind} takes lists of numbers or of fixed-size lists, but column {name} has lists inside its lists "
+                f"that may have any length. If they all have one, give it as in {kind}({name}, shape=4). Otherwise "
+                "give its bare name."
+            )
+        return column, column.conversion.inner_sides
+    shape, inner = _check_shape(spec.shape), column._replace(shape=column.shape[1:])
+    inner = _with_shape(inner.with_conversion(inner_sides=column.conversion.inner_sides[1:]), shape)
+    return column.with_conversion(inner_sides=inner.shape), shape
+
+
+def _as_feature(column: NumericColumn) -> NumericColumn:
     """An output of lists takes a column value by value, so its width counts as 1."""
     if column.is_nested:
         raise OptionTypeError(
-            f"{type(spec).__name__} takes lists of numbers, but column {format_column(column.path)} has lists inside "
-            "its lists. Use Column with a shape= if they all have one shape, or give its bare name."
+            f"Jagged takes lists of numbers, but column {format_column(column.path)} has lists inside its lists. Use "
+            "Padded or Ragged if they all have one length, or give its bare name."
         )
     return column._replace(shape=(1,)) if column.shape else column
+
+
+def _check_max_lengths(spec: Jagged, names: list[str]) -> dict[str, int]:
+    """Return the `max_length` of each feature that has one."""
+    if spec.max_length is None:
+        return {}
+    lengths = spec.max_length if isinstance(spec.max_length, Mapping) else dict.fromkeys(names, spec.max_length)
+    if unknown := [name for name in lengths if name not in names]:
+        raise OptionError(f"max_length names {unknown[0]!r}, but the features of Jagged are {quoted_list(names)}.")
+    return {name: checks.check_int("max_length", length, 1) for name, length in lengths.items()}
+
+
+def _fill_for_each(spec: Column | Stack, columns: list[NumericColumn]) -> list[object]:
+    """Return the spec's fill for each column. In a Stack's dict, a name counts first, and then the first glob."""
+    if not (isinstance(spec, Stack) and isinstance(spec.fill, Mapping)):
+        if isinstance(spec, Stack) and isinstance(spec.fill, Iterable) and not isinstance(spec.fill, str):
+            raise OptionTypeError(
+                f"fill must be a number, or a dict from each column's name to its number; got {spec.fill!r:.200}."
+            )
+        return [spec.fill] * len(columns)
+    names, by_name, by_glob = dict.fromkeys(column.name for column in columns), {}, dict[str, object]()
+    for key, fill in spec.fill.items():
+        name = dotted_name(key) if isinstance(key, tuple) else str(key)
+        if name in names:
+            by_name[name] = fill
+        elif matches := fnmatch.filter(names, name):
+            by_glob = dict.fromkeys(matches, fill) | by_glob
+        else:
+            hint = did_you_mean(name, names) or f" It has {quoted_list(names)}."
+            raise OptionError(f"fill names {key!r}, which is not a column of its Stack.{hint}")
+    return [by_name.get(column.name, by_glob.get(column.name)) for column in columns]
 
 
 def _with_conversions(spec: _NumericSpec, columns: list[NumericColumn]) -> list[NumericColumn]:
@@ -323,20 +403,34 @@ def _inputs_and_groups(
     columns: list[NumericColumn], dtype: str, fills: list[Any]
 ) -> tuple[tuple[InputColumn, ...], tuple[CastGroup, ...]]:
     """Say how decoders must present each column, and group the columns that need the same cast to `dtype`."""
-    inputs, position = [], 0
-    grouped: dict[tuple[str, str, Any], list[tuple[InputColumn, int, int]]] = {}
+    inputs, position = list[InputColumn](), 0
+    grouped: dict[tuple[str, str, bool], list[tuple[InputColumn, int, int, Any]]] = {}
     for column, fill in zip(columns, fills, strict=True):
-        # Kernels can copy a float16, but cannot convert one.
-        read_as = "float32" if column.dtype == "float16" and dtype != "float16" else column.dtype
-        if pa.types.is_decimal(column.element_type) and dtype in INTEGERS:
-            read_as = dtype  # not by way of float64, which holds only 53 bits
-        conversion, width = column.conversion if any(column.conversion) else None, column.width or 0
-        inputs.append(InputColumn(column.path, column.form, read_as, coder=column.coder, conversion=conversion))
-        grouped.setdefault((column.form, read_as, fill), []).append((inputs[-1], width, position))
+        member, width = _input_column(column, dtype), column.width or 0
+        inputs += member.decoded
+        grouped.setdefault((member.form, member.dtype, fill is None), []).append((member, width, position, fill))
         position += width
-    return tuple(inputs), tuple(
-        CastGroup(make_cast(read_as, dtype, fill), *zip(*members, strict=True))
-        for (_, read_as, fill), members in grouped.items()
+    groups = []
+    for (_, read_as, has_no_fill), rows in grouped.items():
+        members, widths, positions, own_fills = zip(*rows, strict=True)
+        are_alike = has_no_fill or len({fill.tobytes() for fill in own_fills}) == 1  # a NaN does not equal itself
+        cast = make_cast(read_as, dtype, own_fills[0])
+        groups.append(CastGroup(cast, members, widths, positions, () if are_alike else own_fills))
+    return tuple(inputs), tuple(groups)
+
+
+def _input_column(column: NumericColumn, dtype: str) -> InputColumn:
+    # Kernels can copy a float16, but cannot convert one.
+    read_as = "float32" if column.dtype == "float16" and dtype != "float16" else column.dtype
+    if pa.types.is_decimal(column.element_type) and dtype in INTEGERS:
+        read_as = dtype  # not by way of float64, which holds only 53 bits
+    return InputColumn(
+        column.path,
+        column.form,
+        read_as,
+        coder=column.coder,
+        conversion=column.conversion if any(column.conversion) else None,
+        crossed=tuple(_input_column(member, "int64") for member in column.crossed),
     )
 
 
@@ -350,7 +444,7 @@ def _check_fits(key: ColumnPath, option: str, value: object, dtype: str) -> Any:
     return stored
 
 
-def _check_padding(key: ColumnPath, spec: Padded, dtype: str) -> Padding:
+def check_padding(key: ColumnPath, spec: Padded, dtype: str) -> Padding:
     length = None if spec.length is None else checks.check_int("length", spec.length, 1)
     max_length = None if spec.max_length is None else checks.check_int("max_length", spec.max_length, 1)
     multiple_of = checks.check_int("multiple_of", spec.multiple_of, 1)

@@ -43,7 +43,23 @@ class Hashed:
     seed: int = 0
 
 
-Numeric = Name | Category | Hashed
+@dataclass(frozen=True)
+class Crossed:
+    """Several string or integer columns, hashed together into int64 ids below `buckets`. Use it wherever `Hashed` fits.
+
+    Starting from `seed`, each column in turn replaces the hash by XXH64, under the hash so far, of eight little-endian
+    bytes: the XXH64 hash of the column's value under seed 0. An id is null if any of its values is.
+
+    Lists are crossed value by value, so they must be equally long. A scalar is crossed with each value of its row.
+    """
+
+    names: str | Sequence[Name]
+    buckets: int
+    seed: int = 0
+
+
+Ids = Category | Hashed | Crossed
+Numeric = Name | Ids
 
 
 @dataclass(frozen=True)
@@ -72,31 +88,33 @@ class Stack:
     """Scalar and fixed-size list columns side by side, as one `[B, F]` tensor.
 
     `names` is a glob, or a list of names and globs. Columns come in the order given. A glob's columns come in
-    natural order of name, with `f2` before `f10`. The other arguments are those of `Column`.
+    natural order of name, with `f2` before `f10`. `fill` may also be a dict from names and globs to numbers, which
+    gives each column its own. The other arguments are those of `Column`.
     """
 
     names: Numeric | Sequence[Numeric]
     _: KW_ONLY
     dtype: Any = None
-    fill: Number | None = None
+    fill: Number | Mapping[Any, Number | None] | None = None
     mask: bool = False
     unit: Unit | None = None
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """A list column as a `RaggedBatch`. A null list is empty; `fill` is for nulls inside lists."""
+    """A list column as a `RaggedBatch`. A null list is empty. `fill` and `shape` are as in `Padded`."""
 
-    name: Numeric
+    name: "Numeric | Column | Stack | Ragged | Padded"  # only a group's rows can be a list of another spec
     _: KW_ONLY
     dtype: Any = None
     fill: Number | None = None
+    shape: int | Sequence[int] | None = None
     unit: Unit | None = None
 
 
 @dataclass(frozen=True)
 class Padded:
-    """A list column as a `PaddedBatch`, whose values are `[B, T]`.
+    """A list column as a `PaddedBatch`, whose values are `[B, T]`, or `[B, T, F]` from lists of fixed-size lists.
 
     Args:
         length: T. By default it is the batch's longest list.
@@ -108,9 +126,10 @@ class Padded:
         truncate: what to do with a list that is too long. True or "right" cuts off its end, and "left" its start.
             By default, `max_length` cuts off its end, and a list longer than `length` is an error.
         fill: what nulls inside lists become.
+        shape: read inner lists that all have one length or shape, though their type does not say so.
     """
 
-    name: Numeric
+    name: "Numeric | Column | Stack | Ragged | Padded"
     _: KW_ONLY
     length: int | None = None
     max_length: int | None = None
@@ -121,6 +140,7 @@ class Padded:
     side: Literal["left", "right"] = "right"
     truncate: bool | Literal["left", "right"] = False
     fill: Number | None = None
+    shape: int | Sequence[int] | None = None
     unit: Unit | None = None
 
 
@@ -133,6 +153,8 @@ class Jagged:
         fill: what nulls inside lists become.
         weights: for each feature, a column with one weight for each value. Name them in the same way as `columns`.
             They arrive as float32.
+        max_length: cut longer lists to this length. A dict gives a length for some features, by name.
+        truncate: "right" cuts off the end of such a list, and "left" its start.
     """
 
     columns: Numeric | Sequence[Numeric] | Mapping[str, Numeric]
@@ -140,6 +162,8 @@ class Jagged:
     dtype: Any = None
     fill: Number | None = None
     weights: Name | Sequence[Name] | Mapping[str, Name] | None = None
+    max_length: int | Mapping[str, int] | None = None
+    truncate: Literal["left", "right"] = "right"
     unit: Unit | None = None
 
 
@@ -162,4 +186,4 @@ class Seed:
     bits: int = 63
 
 
-Spec = Column | Stack | Ragged | Padded | Jagged | Category | Hashed | Index | Seed
+Spec = Column | Stack | Ragged | Padded | Jagged | Ids | Index | Seed

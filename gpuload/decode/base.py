@@ -51,7 +51,7 @@ class DecoderFailure(Exception):
     """A decoder has failed, and the next one may do its work. Raise it from the error that shows the failure."""
 
     def __init__(self, fallback: Fallback, warning: str, hint: str = "") -> None:
-        """`warning` is given if the next decoder succeeds. If that blames the data, `hint` is added to its error."""
+        """Any `warning` is given if the next decoder succeeds. If it blames the data, `hint` is added to its error."""
         super().__init__(fallback.reason)
         self.fallback, self.warning, self.hint = fallback, warning, hint
 

@@ -1,5 +1,7 @@
 """Blocks, which hold decoded rows in their output types, and the columns that decoders write into them."""
 
+import itertools
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -63,6 +65,11 @@ class Block(NamedTuple):
             for number, part in self.parts.items()
         }
         return self._replace(parts=parts)
+
+
+def slice_at(blocks: Sequence[Block], row: int) -> ShardSlice:
+    """Find where a row came from, for an error. `row` is counted through the blocks, end to end."""
+    return blocks[bisect_right(list(itertools.accumulate(block.rows for block in blocks)), row)].shard_slice
 
 
 def download_blocks(blocks: Sequence[Block], device: Device) -> list[Block]:

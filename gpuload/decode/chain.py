@@ -107,10 +107,11 @@ class DecoderChain:
             error.args = (f"{error} {failure.hint}".rstrip(),)
             raise
         # Memory may be free again for the next load. Any other failure would repeat on files that are written alike.
-        if (
+        is_news = (
             failure.fallback.cause is Cause.OUT_OF_MEMORY
             or self._failed.setdefault(plans[decoder], replacement) is replacement
-        ):
+        )
+        if is_news and failure.warning:
             context.report.warnings.append(failure.warning)
         return blocks
 

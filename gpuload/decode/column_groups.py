@@ -1,11 +1,11 @@
 """Dividing a wide table into groups of columns, so that each is written while it is still in the CPU's cache."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuload.columns.layout import Layout
-from gpuload.columns.outputs import CastGroup, InputColumn, NumericOutput, Output
+from gpuload.columns.outputs import InputColumn, NumericOutput, Output
 
 
 class ColumnGroup(NamedTuple):
@@ -17,18 +17,20 @@ class ColumnGroup(NamedTuple):
 
 def group_columns(layout: Layout, numbers: Sequence[int], width: int = 32) -> list[ColumnGroup]:
     """Group the columns that the outputs with these numbers are made from."""
-    outputs, numeric = {number: layout.outputs[number] for number in numbers}, layout.outputs_of(NumericOutput)
-    inputs = dict.fromkeys(column for output in outputs.values() for column in output.inputs)
+    outputs, all_numeric = {number: layout.outputs[number] for number in numbers}, layout.outputs_of(NumericOutput)
+    numeric = {number: all_numeric[number] for number in numbers if number in all_numeric}
+    objects = {number: one.inputs[0] for number, one in outputs.items() if number not in numeric and one.inputs}
+    written = [column for output in numeric.values() for group in output.groups for column in group.inputs]
     groups = []
-    for names in _names_by_group(outputs.values(), width):
-        members = set(names)
-        fed = [number for number in numbers if any(column.path[0] in members for column in outputs[number].inputs)]
+    for members in _members_by_group([*written, *objects.values()], _names_by_group(outputs.values(), width), width):
+        inputs = list(dict.fromkeys(column for member in members for column in member.decoded))
+        restricted = {number: _restricted(output, members) for number, output in numeric.items()}
         groups.append(
             ColumnGroup(
-                names=tuple(names),
-                inputs=[column for column in inputs if column.path[0] in members],
-                numeric={number: _restricted(numeric[number], members) for number in fed if number in numeric},
-                objects={number: outputs[number].inputs[0] for number in fed if number not in numeric},
+                names=tuple(dict.fromkeys(column.path[0] for column in inputs)),
+                inputs=inputs,
+                numeric={number: output for number, output in restricted.items() if output},
+                objects={number: column for number, column in objects.items() if column in members},
             )
         )
     return groups
@@ -49,11 +51,25 @@ def _names_by_group(outputs: Iterable[Output], width: int) -> list[list[str]]:
     return groups
 
 
-def _restricted(output: NumericOutput, names: set[str]) -> NumericOutput:
-    """Return `output` with only those casts that read the columns `names`."""
+def _members_by_group(members: list[InputColumn], names: list[list[str]], width: int) -> list[dict[InputColumn, None]]:
+    """Put each column in the group of its name. A Crossed whose columns lie apart has them decoded again, together."""
+    home = {name: number for number, group in enumerate(names) for name in group}
+    groups, extra = [dict[InputColumn, None]() for _ in names], list[dict[InputColumn, None]]()
+    for member in dict.fromkeys(members):
+        homes = {home[column.path[0]] for column in member.decoded}
+        if len(homes) == 1:
+            groups[homes.pop()][member] = None
+        elif extra and len({column for cross in (*extra[-1], member) for column in cross.crossed}) <= width:
+            extra[-1][member] = None
+        else:
+            extra.append({member: None})
+    return [group for group in (*groups, *extra) if group]
+
+
+def _restricted(output: NumericOutput, members: Mapping[InputColumn, None]) -> NumericOutput | None:
+    """Return `output` with only those casts that write `members`, or None if it has none."""
     groups = []
     for group in output.groups:
-        members = zip(group.inputs, group.widths, group.positions, strict=True)
-        if kept := [member for member in members if member[0].path[0] in names]:
-            groups.append(CastGroup(group.cast, *zip(*kept, strict=True)))
-    return dataclasses.replace(output, groups=tuple(groups))
+        if kept := [number for number, column in enumerate(group.inputs) if column in members]:
+            groups.append(group.select(kept))
+    return dataclasses.replace(output, groups=tuple(groups)) if groups else None

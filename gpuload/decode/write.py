@@ -1,7 +1,6 @@
 """Writing decoded columns into blocks, on the device that holds them. `stats()` calls this stage "pack"."""
 
 import itertools
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +10,8 @@ from gpuload.arrays import offsets_from_sizes, unpack_bitmap
 from gpuload.columns.outputs import CastGroup, DenseOutput, InputColumn, ListOutput, NumericOutput
 from gpuload.columns.paths import format_column
 from gpuload.columns.resolve import does_not_fit_error, unfilled_null_error
-from gpuload.decode.blocks import Block, BlockPart, DecodedColumn
+from gpuload.decode.blocks import Block, BlockPart, DecodedColumn, slice_at
+from gpuload.decode.cross import crossed_columns
 from gpuload.device.base import Buffer, Device
 from gpuload.errors import DataError
 from gpuload.parquet.slices import ShardSlice
@@ -31,6 +31,9 @@ def write_blocks(
     This takes one launch for each kind of cast, however many blocks and outputs there are. Even a column that needs
     no cast is copied, since the decoder's buffer would keep every row group of its call alive, past any budget.
     """
+    members = (column for output in outputs.values() for group in output.groups for column in group.inputs)
+    if crosses := dict.fromkeys(column for column in members if column.crossed):
+        columns = {**columns, **crossed_columns(crosses, columns, blocks, device)}
     writer = _BlockWriter(blocks, columns, device)
     for number, output in outputs.items():
         output.write(number, writer)
@@ -79,26 +82,29 @@ class _BlockWriter:
                 launch.most_values = max(launch.most_values, block.rows * max(group.widths))
 
     def write_lists(self, number: int, output: ListOutput) -> None:
-        column, starts = self._columns[output.inputs[0]], 0
+        column, starts = self._columns[output.column], 0
         if column.offsets is None:
             column, starts = self._scalars_as_lists(column)
         assert column.offsets is not None
+        width = output.item_width  # a decoder's offsets count values, and a block's count items
+        item_offsets = column.offsets if width == 1 else column.offsets // width
         if longest := output.longest_allowed:
-            lengths = np.diff(column.offsets)
+            lengths = np.diff(item_offsets)
             if lengths[row := int(lengths.argmax())] > longest:
                 raise DataError(
-                    f"Column {format_column(output.inputs[0].path)} has a list of {lengths[row]} values in "
-                    f"{self._slice_at(row)}, but Padded was given length={longest}. Raise it, or pass truncate=True."
+                    f"Column {format_column(output.column.path)} has a list of {lengths[row]} values in "
+                    f"{slice_at(self._blocks, row)}, but Padded was given length={longest}. Raise it, or pass "
+                    "truncate=True."
                 )
         if not starts and (values := self._spare_values(output, column)):
-            self._blocks[0].parts[number] = BlockPart(values, None, Buffer.of(column.offsets))
+            self._blocks[0].parts[number] = BlockPart(values, None, Buffer.of(item_offsets))
             return
         first_column, launch = self._add_columns(output.groups[0], [column], [starts], transposes=False)
         for block, first_row in zip(self._blocks, self._first_rows, strict=False):
-            offsets = column.offsets[first_row : first_row + block.rows + 1]
-            first_value, count = int(offsets[0]), int(offsets[-1] - offsets[0])
+            offsets = item_offsets[first_row : first_row + block.rows + 1]
+            first_value, count = int(offsets[0]) * width, int(offsets[-1] - offsets[0]) * width
             values = self._device.empty(count * output.itemsize)
-            block.parts[number] = BlockPart(values, None, Buffer.of(offsets - first_value))
+            block.parts[number] = BlockPart(values, None, Buffer.of(offsets - offsets[0]))
             launch.tasks.append((first_column, 1, first_value, count, values.address, 0, 1, 0))
             launch.origins.append((output, output.groups[0], block.shard_slice))
             launch.most_values = max(launch.most_values, count)
@@ -131,7 +137,8 @@ class _BlockWriter:
         problem, member = divmod(code, 1 << t.PROBLEM_BITS)
         column = group.inputs[member]
         if problem == t.UNFILLED_NULL:
-            return unfilled_null_error(column.path, output.dtype, str(shard_slice), bool(column.coder))
+            path = next((hashes for hashes in column.crossed if self._columns[hashes].validity), column).path
+            return unfilled_null_error(path, output.dtype, str(shard_slice), bool(column.coder))
         return does_not_fit_error(column.path, output.dtype, str(shard_slice))
 
     def _add_columns(
@@ -139,9 +146,13 @@ class _BlockWriter:
     ) -> tuple[int, _Launch]:
         """Add a group to the table of columns. Return its first row there, and the launch that will write it."""
         first_column, cast = len(self._column_table), group.cast
+        fills: Sequence[int] = [0] * len(members)
+        if group.fills:
+            address, size = self._upload(np.array(group.fills)), cast.fill.itemsize
+            fills = range(address, address + size * len(members), size)
         self._column_table += [
-            (member.address, member.validity, member.bit, start, width, position)
-            for member, start, width, position in zip(members, starts, group.widths, group.positions, strict=True)
+            (member.address, member.validity, member.bit, *rest)
+            for member, *rest in zip(members, starts, group.widths, group.positions, fills, strict=True)
         ]
         may_meet_null = not cast.has_fill and (any(starts) or any(member.validity for member in members))
         self._may_fail |= may_meet_null or cast.mode not in (t.COPY, t.PLAIN, t.TO_BOOL)
@@ -178,14 +189,12 @@ class _BlockWriter:
             is_wrong &= lists.present
         if is_wrong[row := int(is_wrong.argmax())]:
             raise DataError(
-                f"Column {format_column(column.path)} has a list of {lengths[row]} values in {self._slice_at(row)}, "
-                f"where its shape needs {width}. Use Ragged or Padded for lists of different lengths."
+                f"Column {format_column(column.path)} has a list of {lengths[row]} values in "
+                f"{slice_at(self._blocks, row)}, where its shape needs {width}. Use Ragged or Padded for lists of "
+                "different lengths."
             )
         return self._upload(np.where(lengths == width, lists.offsets[:-1], -1))
 
     def _upload(self, table: np.ndarray) -> int:
         self._uploads.append(self._device.upload(Buffer.of(table)))
         return self._uploads[-1].address
-
-    def _slice_at(self, row: int) -> ShardSlice:
-        return self._blocks[bisect_right(self._first_rows, row) - 1].shard_slice

@@ -76,8 +76,10 @@ class BatchDeliverer:
         counts = self._device.upload(counts)
         if not output.padding:
             offsets = self._export(counts, "int64", [(rows + 1,) for rows in self._batch_rows(output)])
-            return list(map(RaggedBatch, self._export(values, output.dtype, list(zip(extents))), offsets))
-        shapes = [(size, *output.rows_shape, width) for size, width in zip(self._sizes, extents, strict=True)]
+            shapes = [(items, *output.item_shape) for items in extents]
+            return list(map(RaggedBatch, self._export(values, output.dtype, shapes), offsets))
+        sizes_and_widths = zip(self._sizes, extents, strict=True)
+        shapes = [(size, *output.rows_shape, width, *output.item_shape) for size, width in sizes_and_widths]
         padded = self._export(values, output.dtype, shapes)
         lengths = self.export_samples(counts, "int64", output.rows_shape)
         return list(map(LeftPaddedBatch if output.padding.left else PaddedBatch, padded, lengths))
@@ -90,7 +92,8 @@ class BatchDeliverer:
         names, shapes = [feature.name for feature in features.values()], [(sum(by_feature),) for by_feature in counts]
         batch_rows, weight_tensors = self._batch_rows(output), [None] * len(shapes)
         if weights:
-            if not np.array_equal((gathered := self.gather.jagged(weights)).lengths, lengths):
+            gathered, is_cut = self.gather.jagged(weights), any(one.max_length for one in weights.values())
+            if is_cut or not np.array_equal(gathered.lengths, lengths):  # cutting would hide a difference
                 self._check_weights(features, weights)
             weight_tensors = self._export(gathered.values, "float32", shapes)
         upload = self._device.upload
@@ -134,11 +137,14 @@ class BatchDeliverer:
     def _check_weights(self, features: Mapping[int, JaggedFeature], weights: Mapping[int, JaggedFeature]) -> None:
         """Name the block in which some list has more or fewer weights than values."""
         for (number, feature), (weight_number, weight) in zip(features.items(), weights.items(), strict=True):
+            if weight_number in self.gather.tables.checked_weights:
+                continue
             for block in self.gather.tables.blocks:
                 ours, theirs = block.parts[number].offsets, block.parts[weight_number].offsets
                 if ours and theirs and not np.array_equal(ours.view(np.int64), theirs.view(np.int64)):
                     raise DataError(
-                        f"Column {format_column(weight.inputs[0].path)} does not have a weight for each value of "
-                        f"{format_column(feature.inputs[0].path)} in {block.shard_slice}. Their lists must be equally "
+                        f"Column {format_column(weight.column.path)} does not have a weight for each value of "
+                        f"{format_column(feature.column.path)} in {block.shard_slice}. Their lists must be equally "
                         "long."
                     )
+            self.gather.tables.checked_weights.add(weight_number)

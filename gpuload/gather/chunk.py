@@ -27,7 +27,7 @@ _NO_PADDING = Padding(t.RAGGED, 0, False, None)
 class GatheredLists(NamedTuple):
     values: Buffer
     counts: Buffer  # on the host: each batch's offsets, or with padding its lengths
-    extents: list[int]  # each batch's number of values, or with padding its width
+    extents: list[int]  # each batch's number of items, or with padding its width
 
 
 class GatheredJagged(NamedTuple):
@@ -86,17 +86,20 @@ class Gather:
                 picks.address,
                 batch_rows,
                 *self.tables.list_addresses[number],
-                output.itemsize,
+                output.item_bytes,
                 padding.limit or t.LONGEST,
                 padding.truncate == "left",
             )
-            plans[number] = ListPlan(*tables, batch_rows, output.itemsize, padding)
+            plans[number] = ListPlan(*tables, batch_rows, output, padding)
         settle_widths(plans.values())
         return self.copy_lists(plans)
 
     def copy_lists(self, plans: Mapping[int, ListPlan]) -> dict[int, GatheredLists]:
         gathered, copies, uploads = {}, dict[int, list[SpanCopy]](), []
-        for number, (spans, counts, extents, _, itemsize, padding) in plans.items():
+        for number, (spans, counts, extents, _, output, padding) in plans.items():
+            itemsize = output.itemsize
+            if output.item_shape:  # they were planned in items, but are copied and padded value by value
+                spans[:, [t.SPAN_LENGTH, t.SPAN_START]] *= output.item_width
             uploads.append(self.device.upload(Buffer.of(spans)))
             target = self.device.empty(int(spans[-1, t.SPAN_START]) * itemsize)
             copy = SpanCopy(uploads[-1].address, target.address, itemsize, padding.value, padding.left)
@@ -109,7 +112,10 @@ class Gather:
         """Gather features that have one type as one output."""
         first = next(iter(features.values()))
         (picks, batch_rows), addresses = self.row_picks(first), self.tables.jagged_addresses(features)
-        spans, lengths, offsets, counts = plan_jagged(picks.address, batch_rows, *addresses, first.itemsize)
+        limits = np.array([feature.max_length or 0 for feature in features.values()])
+        spans, lengths, offsets, counts = plan_jagged(
+            picks.address, batch_rows, *addresses, first.itemsize, limits, first.keeps_end
+        )
         uploaded, target = self.device.upload(Buffer.of(spans)), self.device.empty(int(counts.sum()) * first.itemsize)
         self.copy_spans({len(lengths): [SpanCopy(uploaded.address, target.address, first.itemsize)]})
         return GatheredJagged(target, lengths, offsets, counts.tolist())

@@ -85,6 +85,7 @@ class GatherTables:
             self._host_tables[number] = np.array(bases)
         self._uploaded: dict[tuple[str | int, bool], Buffer] = {}
         self._jagged: dict[tuple[int, ...], tuple[Ints, Ints]] = {}
+        self.checked_weights: set[int] = set()  # the outputs whose lists are known to be as long as their features'
 
     def address(self, table: str | int, device: Device) -> int:
         """Return a table's address on `device`. The table of an Index or a Seed is named by the output's number."""
@@ -105,7 +106,7 @@ class GatherTables:
         if (key := tuple(features)) not in self._jagged:
             offsets, values = map(np.stack, zip(*(self.list_addresses[number] for number in features), strict=True))
             for by_block, (number, feature) in zip(offsets, features.items(), strict=True):
-                if feature.inputs[0].form == "scalar":  # without nulls it needs no offsets, which saves a random read
+                if feature.column.form == "scalar":  # without nulls it needs no offsets, which saves a random read
                     has_no_null = [b.parts[number].values.nbytes == b.rows * feature.itemsize for b in self.blocks]
                     by_block[has_no_null] = 0
             self._jagged[key] = offsets, values

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuload.arrays import Ints, offsets_from_sizes
-from gpuload.columns.outputs import Padding
+from gpuload.columns.outputs import ListOutput, Padding
 from gpuload_kernels import tables as t
 
 
@@ -17,7 +17,7 @@ class ListPlan(NamedTuple):
     counts: Ints
     extents: Ints
     batch_rows: Ints
-    itemsize: int
+    output: ListOutput
     padding: Padding
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
+from gpuload.columns.specs import Category, Column, Crossed, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _TIMES = {
@@ -44,6 +44,15 @@ COLUMNS: dict[str, Any] = {
     "category": Category("text", ["é😀", ""], unknown=2),
     "hashes": Stack([Hashed("*int*[0-9]", 1000, seed=7), Hashed("blob", 2**40), Hashed(("point", "tag"), 9)], fill=-1),
     "words": Padded(Category("words", {"w" * 40 * n: n % 3 for n in range(4)}), fill=5, dtype="int32"),
+    "crossed": Stack([Crossed(["text", "int8", "id"], 10**6, seed=3), Crossed(["id", "uint64"], 7)], fill=-1),
+    "crossed_list": Padded(Crossed(["count", "words"], 99), fill=99),
+    "imputed": Stack("x_*", dtype="float32", fill={"x_1": 1.5, "x_2*": -2, "x_9": 9}),
+    "items": Padded(("events", "item"), fill=-1),
+    "scores": Ragged(("scores", "value")),
+    "steps": Padded("steps", value=-1, max_length=2, truncate="left"),
+    "recent": Jagged(
+        [Hashed(("scores", "key"), 50), "id"], weights=[("scores", "value"), "x_0"], max_length=1, truncate="left"
+    ),
     "sparse": Jagged({"tokens": "tokens", "count": "count", "words": Hashed("words", 50)}, fill=0),
     "weighted": Jagged(["id", Category("int8", range(-9, 9), unknown=99)], weights=["x_0", "int8"]),
     **{name: Column(name, fill=1) for name in _INTEGERS},
@@ -53,7 +62,20 @@ COLUMNS: dict[str, Any] = {
     **{name: name for name in ("text", "blob", "point", "nested")},
 }
 # With `decoder="auto"`, pyarrow decodes all or part of these outputs.
-ON_HOST = {"half", "coarse_clock", "rescaled", "huge", "text", "blob", "point", "nested"}
+ON_HOST = {
+    "half",
+    "coarse_clock",
+    "rescaled",
+    "huge",
+    "text",
+    "blob",
+    "point",
+    "nested",
+    "items",
+    "scores",
+    "steps",
+    "recent",
+}
 
 
 def table(rows: int) -> pa.Table:
@@ -79,6 +101,7 @@ def table(rows: int) -> pa.Table:
         return {"inner": {"required": i} if i % 4 else None, "prices": [Decimal(i % 100) / 4, None][: i % 3]}
 
     inner = pa.struct([pa.field("required", pa.int32(), nullable=False)])
+    event = pa.struct({"kind": pa.string(), "item": pa.int64()})
     return pa.table(
         {
             "id": np.arange(rows),
@@ -98,6 +121,9 @@ def table(rows: int) -> pa.Table:
             **{name: integers(name) for name in _INTEGERS},
             **{name: column(lambda i: i % 2000 * 1000, arrow_type) for name, arrow_type in _TIMES.items()},
             **{name: decimals(*digits_and_scale) for name, digits_and_scale in _DECIMALS.items()},
+            "events": column(lambda i: [{"item": i, "kind": "a"}, None, {"kind": "b"}][: i % 4], pa.list_(event)),
+            "scores": column(lambda i: [("a", i / 2), ("b", None)][: i % 3], pa.map_(pa.string(), pa.float32())),
+            "steps": column(lambda i: [[i, j] for j in range(i % 4)], pa.list_(pa.list_(pa.int32(), 2))),
         }
     )
 

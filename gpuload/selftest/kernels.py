@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpuload.columns.casts import make_cast, storage_dtype, to_storage
 from gpuload.columns.coders import coder_for
+from gpuload.columns.keys import hash_keys
 from gpuload.columns.specs import Category
 from gpuload.device.base import Buffer, Device
 from gpuload.selftest.verdict import expect
@@ -158,7 +159,7 @@ def _check_pack(
 ) -> None:
     """Pack columns of these widths, and check that `gap` positions after the second column stay untouched.
 
-    Every other column has nulls, and the validity bitmaps start in the middle of a byte.
+    Every other column has nulls, and the validity bitmaps start in the middle of a byte. Some have their own fill.
     """
     rng, dtype = np.random.default_rng(rows), storage_dtype(target)
     row_width, position = sum(widths) + gap, 0
@@ -174,10 +175,11 @@ def _check_pack(
         bitmap = np.packbits(np.append(np.zeros(first_bit, bool), valid[present]), bitorder="little")
         # Nulls hide junk values, which the kernel must neither copy nor report as too large.
         stored = np.where(valid, values, 100 if storage_dtype(source).itemsize == 1 else 30_000)[present]
+        own_fill = memory.put([8], dtype) if number % 4 == 1 else 0
         validity = memory.put(bitmap, np.uint8) if has_nulls else 0
-        columns.append((memory.put(stored, source), validity, first_bit, starts, width, position))
+        columns.append((memory.put(stored, source), validity, first_bit, starts, width, position, own_fill))
         valid = valid & present[:, None]
-        expected[:, position : position + width] = np.where(valid, values, 7)
+        expected[:, position : position + width] = np.where(valid, values, 8 if own_fill else 7)
         expected_mask[:, position : position + width] = valid if mask else _GUARD
         position += width + (gap if number == 1 else 0)
     tasks = []
@@ -197,7 +199,7 @@ def _check_convert(
     out, read = memory.output(len(fitting), storage_dtype(target))
     scratch = memory.put(np.zeros(len(values)))
     tasks = [(0, 1, i, 1, (out if i < len(fitting) else scratch) + i * size, 0, 1) for i in range(len(values))]
-    column = (memory.put(values, values.dtype), 0, 0, 0, 1, 0)
+    column = (memory.put(values, values.dtype), 0, 0, 0, 1, 0, 0)
     problems = memory.pack("pack_vectors", tasks, [column], most_values=1, cast=make_cast(source, target, None))
     _expect_equal(
         problems, [tables.NO_PROBLEM] * len(fitting) + [tables.DOES_NOT_FIT << tables.PROBLEM_BITS] * len(misfits)
@@ -244,6 +246,25 @@ def _check_encode(memory: CheckBuffers) -> None:
     _expect_equal([*bucketed, masked], [*[bucketed[-1]] * 4, [0, bucketed[-1][1]]])
     refused = memory.device.download([table_buffer])[0].view(np.int64)[tables.REFUSED :: tables.ENCODE_FIELDS]
     _expect_equal(refused, [0, 0, len(texts), 0, 0, 0, 0, 0])
+
+
+def _check_cross(memory: CheckBuffers, count: int = 43) -> None:
+    """Cross a column with one whose hashes are repeated, as a scalar's are beside a list. Both have nulls."""
+    rng, seed, buckets = np.random.default_rng(0), -5, 10**15 + 7
+    hashes, valid = rng.integers(-(2**63), 2**63, (2, count)), rng.random((2, count)) > 0.2
+    indices, expected = rng.integers(0, count, count), []
+    for words in zip(hashes[0], hashes[1, indices], strict=True):
+        state = seed
+        for word in words:
+            state = int(hash_keys(pa.array([word]), state)[0])
+        expected.append(state % buckets)
+    bitmaps = [memory.put(np.packbits([0, 0, 0, *flags], bitorder="little"), np.uint8) for flags in valid]
+    inputs = [(0,) * tables.HASH_FIELDS, (memory.put(hashes[0]), bitmaps[0], 3, 0)]
+    inputs.append((memory.put(hashes[1]), bitmaps[1], 3, memory.put(indices)))
+    both_valid = np.packbits([*(valid[0] & valid[1, indices]), *[True] * (-count % 8)], bitorder="little")
+    validities = memory.expect_output(both_valid, np.uint8), 0
+    tasks = [(1, 2, count, seed, buckets, memory.expect_output(expected), validity) for validity in validities]
+    memory.kernels.cross(memory.put(tasks), len(tasks), memory.put(inputs), count)
 
 
 _SPECIAL_FLOATS = [
@@ -299,6 +320,7 @@ CASES: dict[str, Callable[[CheckBuffers], None]] = {
     "mark": _check_mark,
     "unscale": _check_unscale,
     "encode": _check_encode,
+    "cross": _check_cross,
     **{
         f"{kernel} {source} to {target}": functools.partial(
             _check_pack, kernel=kernel, widths=widths, rows=rows, source=source, target=target, gap=gap, mask=mask

@@ -74,11 +74,16 @@ def is_valid(validity: int, bit: int) -> Any:
 
 
 @shared
+def fill_of(column: Any, cast: t.Cast) -> Any:
+    return pointer(column[t.FILL], type(cast.fill))[0] if column[t.FILL] else cast.fill
+
+
+@shared
 def read_cell(column: Any, start: int, offset: int, cast: t.Cast) -> tuple[Any, bool, int]:
     """Return what to write for one value of `column`, whether it was valid, and FINE or its problem."""
     index = start + offset
     if start < 0 or (column[t.VALIDITY] != 0 and not is_valid(column[t.VALIDITY], column[t.BIT] + index)):
-        return cast.fill, False, t.NO_PROBLEM if cast.has_fill else t.UNFILLED_NULL
+        return fill_of(column, cast), False, t.NO_PROBLEM if cast.has_fill else t.UNFILLED_NULL
     value, fits = convert(pointer(column[t.VALUES], type(cast.low))[index], cast.mode, cast)
     return value, True, t.NO_PROBLEM if fits else t.DOES_NOT_FIT
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from gpuload_kernels import tables as t
-from gpuload_kernels.cells import convert, is_valid, problem_code, read_cell, row_start
+from gpuload_kernels.cells import convert, fill_of, is_valid, problem_code, read_cell, row_start
 from gpuload_kernels.decimals import nearest_float, power_of_ten
-from gpuload_kernels.hashing import encode_key, hash_bytes, hash_integer
+from gpuload_kernels.hashing import crossed_id, crossed_validity, encode_key, hash_bytes, hash_integer
 from gpuload_kernels.jit import cpu_loop, shared
 from gpuload_kernels.memory import pointer, size_of, table_row
 from gpuload_kernels.order import feistel, pick, row_address, sample_number
@@ -59,7 +59,7 @@ def _pack_run(column: Any, start: int, count: int, target: int, mask: int, cast:
         else:
             fits = _convert_all(source, out, count, cast.mode, cast)
     if fits and not mask:
-        validity, first_bit, fill = column[t.VALIDITY], column[t.BIT] + start, cast.fill
+        validity, first_bit, fill = column[t.VALIDITY], column[t.BIT] + start, fill_of(column, cast)
         valid = True
         for i in range(count if validity else 0):
             value_is_valid = is_valid(validity, first_bit + i)
@@ -190,18 +190,38 @@ def encode(tasks: int, count: int, most_values: int) -> None:
     for k in range(count):
         task = table_row(tasks, k, t.ENCODE_FIELDS)
         ids = pointer(task[t.IDS], np.int64)
-        if task[t.BUCKETS] and not (task[t.KEY_EDGES] or task[t.SLOTS]):  # Hashed integers are the usual case.
+        if not (task[t.KEY_EDGES] or task[t.SLOTS]):  # Hashed integers are the usual case.
             # The task's fields are read once, outside the loop.
             keys, size, validity, bit = task[t.KEYS], task[t.KEY_SIZE], task[t.KEY_VALIDITY], task[t.KEY_BIT]
             seed, buckets = np.uint64(task[t.SEED]), np.uint64(task[t.BUCKETS])
             for i in range(task[t.KEY_COUNT]):
                 is_null = validity != 0 and not is_valid(validity, bit + i)
-                ids[i] = 0 if is_null else np.int64(hash_integer(keys, i, size, seed) % buckets)
+                hashed = hash_integer(keys, i, size, seed)
+                ids[i] = 0 if is_null else np.int64(hashed % buckets if buckets else hashed)
+            continue
+        if task[t.KEY_SIZE] == 4 and not (task[t.SLOTS] or task[t.KEY_VALIDITY]):  # And so are Arrow's usual strings.
+            keys, offsets, text_bytes = task[t.KEYS], pointer(task[t.KEY_EDGES], np.int32), task[t.TEXT_BYTES]
+            seed, buckets = np.uint64(task[t.SEED]), np.uint64(task[t.BUCKETS])
+            for i in range(task[t.KEY_COUNT]):
+                start = min(max(offsets[i], 0), text_bytes)
+                hashed = hash_bytes(keys + start, min(max(offsets[i + 1], start), text_bytes) - start, seed)
+                ids[i] = np.int64(hashed % buckets if buckets else hashed)
             continue
         for i in range(task[t.KEY_COUNT]):
             ids[i] = encode_key(task, i)
             if ids[i] < 0 and task[t.SLOTS] and not task[t.REFUSED]:
                 task[t.REFUSED] = i + 1
+
+
+@cpu_loop
+def cross(tasks: int, count: int, inputs: int, most_values: int) -> None:
+    """For each of `count` tasks, combine its columns of hashes into one column of ids."""
+    for k in range(count):
+        task = table_row(tasks, k, t.CROSS_FIELDS)
+        for i in range(task[t.CROSS_COUNT]):
+            pointer(task[t.CROSS_IDS], np.int64)[i] = crossed_id(task, inputs, i)
+        for first in range(0, task[t.CROSS_COUNT] if task[t.CROSS_VALIDITY] else 0, 8):
+            pointer(task[t.CROSS_VALIDITY], np.uint8)[first >> 3] = crossed_validity(task, inputs, first)
 
 
 @cpu_loop

@@ -17,7 +17,7 @@ from numba import cuda
 from gpuload_kernels import tables as t
 from gpuload_kernels.cells import problem_code, read_cell, row_start
 from gpuload_kernels.decimals import nearest_float, power_of_ten
-from gpuload_kernels.hashing import encode_key
+from gpuload_kernels.hashing import crossed_id, crossed_validity, encode_key
 from gpuload_kernels.jit import cached, shared
 from gpuload_kernels.memory import SIXTEEN_BYTES, load, pointer, size_of, store, table_row
 from gpuload_kernels.order import feistel, pick, row_address, sample_number
@@ -177,6 +177,16 @@ def _encode(tasks: int, count: int) -> None:
                 task[t.REFUSED] = i + 1
 
 
+@_kernel
+def _cross(tasks: int, count: int, inputs: int) -> None:
+    for k in range(cuda.blockIdx.y, count, cuda.gridDim.y):
+        task = table_row(tasks, k, t.CROSS_FIELDS)
+        for i in range(cuda.grid(1), task[t.CROSS_COUNT], cuda.gridsize(1)):
+            pointer(task[t.CROSS_IDS], np.int64)[i] = crossed_id(task, inputs, i)
+            if task[t.CROSS_VALIDITY] and i & 7 == 0:  # One thread writes each byte, so that none of them race.
+                pointer(task[t.CROSS_VALIDITY], np.uint8)[i >> 3] = crossed_validity(task, inputs, i)
+
+
 @shared
 def _run_of(slot: int, runs: int, count: int) -> Any:
     """Find the row of `runs` that fills `slot`, by binary search."""
@@ -306,6 +316,9 @@ class Kernels:
 
     def encode(self, tasks: int, count: int, most_values: int) -> None:
         self._launch(_encode, most_values, (count, 1), tasks, count)
+
+    def cross(self, tasks: int, count: int, inputs: int, most_values: int) -> None:
+        self._launch(_cross, most_values, (count, 1), tasks, count, inputs)
 
     def index(self, picks: int, slots: int, *rest: int) -> None:
         self._launch(_index, slots, (1, 1), picks, slots, *rest)

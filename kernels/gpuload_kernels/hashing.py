@@ -1,4 +1,4 @@
-"""The arithmetic of the encode kernel: XXH64 of a string or an integer, and its bucket or id in a vocabulary.
+"""The arithmetic of the encode and cross kernels: XXH64 of a string or an integer, and the ids that are made of it.
 
 Users' splits, ids and caches depend on these hashes bit for bit. Every constant is a uint64, because numba promotes a
 mix of signed and unsigned integers to float64.
@@ -79,7 +79,7 @@ def hash_bytes(address: Any, length: Any, seed: Any) -> Any:
 
 
 @shared
-def _read_integer(address: int, i: int, size: int) -> Any:
+def read_integer(address: int, i: int, size: int) -> Any:
     """Read integer `i` as an int64. `size` is the item size in bytes, negated if the type is unsigned."""
     if size == 8 or size == -8:
         return np.int64(pointer(address, np.int64)[i])
@@ -93,9 +93,14 @@ def _read_integer(address: int, i: int, size: int) -> Any:
 
 
 @shared
+def _hash_word(word: Any, seed: Any) -> Any:
+    return _avalanche(_consume_64(seed + _P5 + _U(8), _U(word)))
+
+
+@shared
 def hash_integer(address: int, i: int, size: int, seed: Any) -> Any:
     """Hash integer `i` as its eight bytes. No two integers have the same hash."""
-    return _avalanche(_consume_64(seed + _P5 + _U(8), _U(_read_integer(address, i, size))))
+    return _hash_word(read_integer(address, i, size), seed)
 
 
 @shared
@@ -115,9 +120,9 @@ def encode_key(task: Any, i: int) -> Any:
         return np.int64(0)
     address = length = np.int64(0)
     if task[t.KEY_EDGES]:
-        address = min(max(_read_integer(task[t.KEY_EDGES], i, task[t.KEY_SIZE]), 0), task[t.TEXT_BYTES])
+        address = min(max(read_integer(task[t.KEY_EDGES], i, task[t.KEY_SIZE]), 0), task[t.TEXT_BYTES])
         length = (
-            min(max(_read_integer(task[t.KEY_EDGES], i + 1, task[t.KEY_SIZE]), address), task[t.TEXT_BYTES]) - address
+            min(max(read_integer(task[t.KEY_EDGES], i + 1, task[t.KEY_SIZE]), address), task[t.TEXT_BYTES]) - address
         )
         address += task[t.KEYS]
         hashed = hash_bytes(address, length, _U(task[t.SEED]))
@@ -136,3 +141,30 @@ def encode_key(task: Any, i: int) -> Any:
             if _equals_word(task, slot[t.SLOT_WORD], address, length):
                 return pointer(task[t.WORD_IDS], np.int64)[slot[t.SLOT_WORD]]
         probe += 1
+
+
+@shared
+def _hash_index(column: Any, i: int) -> Any:
+    return pointer(column[t.HASH_INDICES], np.int64)[i] if column[t.HASH_INDICES] else i
+
+
+@shared
+def crossed_id(task: Any, inputs: int, i: int) -> Any:
+    """Return the task's id `i`. Each column's hash is hashed in turn, with the result so far as the seed."""
+    state = _U(task[t.CROSS_SEED])
+    for c in range(task[t.INPUTS]):
+        column = table_row(inputs, task[t.FIRST_INPUT] + c, t.HASH_FIELDS)
+        state = _hash_word(pointer(column[t.HASHES], np.int64)[_hash_index(column, i)], state)
+    return np.int64(state % _U(task[t.CROSS_BUCKETS]))
+
+
+@shared
+def crossed_validity(task: Any, inputs: int, first: int) -> Any:
+    """Return the byte of the task's bitmap that starts with id `first`."""
+    bits = 255
+    for c in range(task[t.INPUTS]):
+        column = table_row(inputs, task[t.FIRST_INPUT] + c, t.HASH_FIELDS)
+        for bit in range(min(8, task[t.CROSS_COUNT] - first) if column[t.HASH_VALIDITY] else 0):
+            if not is_valid(column[t.HASH_VALIDITY], column[t.HASH_BIT] + _hash_index(column, first + bit)):
+                bits &= ~(1 << bit)
+    return bits

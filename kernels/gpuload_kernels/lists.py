@@ -54,10 +54,13 @@ def plan_spans(
 
 
 @cpu_loop
-def plan_jagged(picks: int, sizes: Any, offsets: Any, values: Any, size: int) -> tuple[Any, Any, Any, Any]:
+def plan_jagged(
+    picks: int, sizes: Any, offsets: Any, values: Any, size: int, limits: Any, keep_end: bool
+) -> tuple[Any, Any, Any, Any]:
     """Like `plan_spans`, for several features that share an output. In each batch they follow one another.
 
     `offsets` and `values` have one row for each feature. An offsets address of 0 means one value in each row.
+    `limits` has the length that each feature's lists are cut to, or 0.
 
     Returns the table for `gather_spans`, the batches' lengths and offsets, each concatenated, and the number of values
     by batch and feature.
@@ -73,12 +76,14 @@ def plan_jagged(picks: int, sizes: Any, offsets: Any, values: Any, size: int) ->
         batch_start = start
         for feature in range(features):
             offset_bases, value_bases, feature_start = offsets[feature], values[feature], start
+            limit = limits[feature]
             for i in range(first, first + sizes[batch]):
                 segment, skip, length = picked[i] >> t.ROW_BITS, picked[i] & t.ROW_MASK, 1
                 if offset_bases[segment]:
                     prefetch(row_address(picked[min(i + PREFETCH_ROWS, slots - 1)], offset_bases, 8))
                     bounds = pointer(offset_bases[segment] + 8 * skip, np.int64)
-                    skip, length = bounds[0], bounds[1] - bounds[0]
+                    length = min(bounds[1] - bounds[0], limit) if limit else bounds[1] - bounds[0]
+                    skip = bounds[1] - length if keep_end else bounds[0]
                 lengths[span], batch_offsets[span + batch] = length, start - batch_start
                 spans[span, t.SPAN_SOURCE] = value_bases[segment] + skip * size
                 spans[span, t.SPAN_LENGTH], spans[span, t.SPAN_START] = length, start

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 # pack: one row for each input column. VALUES is the address of its values. VALIDITY is the address of an Arrow bitmap,
 # or 0, and BIT is the first value's index in it. STARTS is 0, or the address of an array with the index of each row's
 # first value (-1 for a null row). WIDTH is the number of values in a row, and PLACE is their index in the output row.
-VALUES, VALIDITY, BIT, STARTS, WIDTH, PLACE, COLUMN_FIELDS = range(7)
+# FILL is 0, or the address of the value that this column's nulls become in place of the cast's.
+VALUES, VALIDITY, BIT, STARTS, WIDTH, PLACE, FILL, COLUMN_FIELDS = range(8)
 
 # pack: one row for each task. A task reads COUNT columns from number COLUMN on, and ROWS rows from row FIRST on.
 # It writes rows of ROW_WIDTH values to OUT, and their validity to MASK unless that is 0. The kernel sets PROBLEM.
@@ -73,6 +74,14 @@ SEED, BUCKETS, SLOTS, WORD_EDGES, WORDS, WORD_IDS, UNKNOWN, REFUSED, ENCODE_FIEL
 # encode: one row for each slot of a vocabulary's hash table. SLOT_WORD is -1 for an empty slot, the id of an integer,
 # or the number of a string among the WORDS.
 SLOT_HASH, SLOT_WORD, SLOT_FIELDS = range(3)
+
+# cross: one row for each task, which combines INPUTS columns of hashes, from number FIRST_INPUT on, into CROSS_COUNT
+# int64 ids at CROSS_IDS. Unless CROSS_VALIDITY is 0, it also writes a bitmap there: an id is null if any hash is.
+FIRST_INPUT, INPUTS, CROSS_COUNT, CROSS_SEED, CROSS_BUCKETS, CROSS_IDS, CROSS_VALIDITY, CROSS_FIELDS = range(8)
+
+# cross: one row for each column of hashes. HASH_VALIDITY and HASH_BIT are as in pack. HASH_INDICES is 0, or the address
+# of an array that says which hash goes into each id.
+HASHES, HASH_VALIDITY, HASH_BIT, HASH_INDICES, HASH_FIELDS = range(5)
 
 
 class Cast(NamedTuple):

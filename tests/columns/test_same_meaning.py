@@ -214,7 +214,7 @@ def test_nested_lists_take_a_shape(tmp_path, size):
     with refused(ValueError, "does not fit column 'x'|inner list of 2 values .* needs 1"):
         output(path, gl.Column("x", shape=(4, 1), fill=0))
     with refused(TypeError, "has lists inside its lists"):
-        output(path, gl.Ragged("x"))
+        output(path, gl.Jagged("x"))
     if size > 0:
         assert output(path, gl.Column("x", fill=0)).tolist() == expected
 

@@ -116,7 +116,10 @@ class Victim:
         self.spec = gl.Loader(data, 1, columns={"x": spec})._factory.sources.all[0].spec
         (self.shard,), self.contents, self.memory = data._index.shards(), path.read_bytes(), memory
         self.footer = Footer(self.shard.file)
-        (self.chunk,), self.column = self.footer.leaf_ranges(0, [0]), self.spec.layout.outputs[0].inputs[0]
+        (self.chunk,), self.column = (
+            self.footer.leaf_ranges(0, self.footer.leaves["x"][-1:]),
+            self.spec.layout.outputs[0].inputs[0],
+        )
         self.file = replace(self.shard.file, store=memory, footer_digest=0, content_digest=0)
         self.reader = self.reader_for(self.footer)
         self.original = self.by_pyarrow(self.contents)

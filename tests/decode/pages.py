@@ -14,7 +14,7 @@ TYPES = [
     *(pa.float32(), pa.float64(), pa.date32(), pa.time32("ms"), pa.time64("us"), pa.duration("us"), pa.duration("s")),
     *(pa.timestamp("s"), pa.timestamp("ms"), pa.timestamp("us", "UTC"), pa.string()),
 ]
-SHAPES = ["flat", "list", "fixed", "field", "list field"]
+SHAPES = ["flat", "list", "fixed", "field", "list field", "field in list", "map value", "nested list"]
 
 
 def random_values(rng, arrow_type, count):
@@ -51,13 +51,17 @@ def random_column(rng, arrow_type, shape, rows):
     if shape == "fixed":  # not with null lists, which older pyarrow cannot read back
         field, values = random_field(rng, arrow_type, 3 * rows)
         array = pa.FixedSizeListArray.from_arrays(values, type=pa.list_(field, 3))
-    elif shape == "list":
+    elif shape in ("list", "field in list", "map value", "nested list"):
         lengths = rng.integers(rng.choice([0, 1]), rng.choice([2, 5, 90]), rows)
         lengths[nulls.to_numpy(zero_copy_only=False) if nullable else []] = 0
-        field, values = random_field(rng, arrow_type, int(lengths.sum()))
-        array = pa.ListArray.from_arrays(
-            np.append(0, lengths.cumsum()).astype("i4"), values, pa.list_(field), mask=nulls
-        )
+        offsets, count = np.append(0, lengths.cumsum()).astype("i4"), int(lengths.sum())
+        inner_shape = {"field in list": "field", "nested list": "fixed"}.get(shape, "flat")
+        field, values = random_column(rng, arrow_type, inner_shape, count)
+        if shape == "map value":
+            map_type = pa.map_(pa.int64(), field.with_name("value"))
+            array = pa.MapArray.from_arrays(offsets, pa.array(np.arange(count)), values, map_type, mask=nulls)
+        else:
+            array = pa.ListArray.from_arrays(offsets, values, pa.list_(field.with_name("item")), mask=nulls)
     else:
         field, inner = random_column(rng, arrow_type, "list" if shape == "list field" else "flat", rows)
         array = pa.StructArray.from_arrays([inner], fields=[field], mask=nulls)
@@ -88,12 +92,13 @@ def write_random_file(rng, target, arrow_type, shape, rows, **options):
         file = pq.ParquetFile(target)
         if sum(len(file.read_row_group(group, ["x"])) for group in range(file.num_row_groups)) == rows:
             break
-    return _spec_for(("x", "x") if "field" in shape else "x", arrow_type, shape, mask=bool(rng.random() < 0.5))
+    path = ("x", "x") if "field" in shape else ("x", "value") if "map" in shape else "x"
+    return _spec_for(path, arrow_type, shape, mask=bool(rng.random() < 0.5))
 
 
 def _spec_for(path, arrow_type, shape, mask):
     name, fill = (gl.Hashed(path, 2**40), -1) if arrow_type == pa.string() else (path, 1)
-    return gl.Ragged(name, fill=fill) if "list" in shape else gl.Column(name, fill=fill, mask=mask)
+    return gl.Ragged(name, fill=fill) if "list" in shape or "map" in shape else gl.Column(name, fill=fill, mask=mask)
 
 
 def decoders_if_same_as_pyarrow(source, columns, **options):

@@ -79,7 +79,7 @@ def test_wide_stacks_casts_ids_and_strings_share_blocks(tmp_path, rows):
         ([Decimal("1.5")], {"store_decimal_as_integer": True}, "x", "is decimal128(2, 1) stored as INT32"),
         (np.ones(2, "float16"), {}, "x", "is halffloat stored as FIXED_LEN_BYTE_ARRAY"),
         ([datetime.datetime(2020, 1, 1)], {"flavor": "spark"}, "x", "is timestamp[us] stored as INT96"),
-        ([[[1], [2]]], {}, gl.Column("x", shape=(2, 1)), "has nested lists or is a permuted tensor"),
+        ([[[[1], [2]]]], {}, gl.Column("x", shape=(1, 2, 1)), "has lists three deep or is a permuted tensor"),
     ],
 )
 def test_other_columns_go_to_pyarrow_one_by_one(tmp_path, values, options, spec, why):

@@ -28,7 +28,7 @@ def test_16_bit_floats_round_as_torch_does(dtype):
     values = np.concatenate([exact.float().numpy(), middle, np.nextafter(middle, 0), -np.nextafter(middle, np.inf)])
     memory = kernels.CheckBuffers(CpuDevice())
     out, read = memory.output(len(values), np.int16)
-    task, column = (0, 1, 0, len(values), out, 0, 1), (memory.put(values, np.float32), 0, 0, 0, 1, 0)
+    task, column = (0, 1, 0, len(values), out, 0, 1), (memory.put(values, np.float32), 0, 0, 0, 1, 0, 0)
     memory.pack("pack_vectors", [task], [column], len(values), make_cast("float32", dtype, None))
     assert np.array_equal(read(), torch.from_numpy(values).to(kind).view(torch.int16).numpy())
 

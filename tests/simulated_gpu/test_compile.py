@@ -20,6 +20,7 @@ BUILDS = [
     ("_number", (0,) * 5),
     ("_unscale", (0,) * 2),
     ("_encode", (0,) * 2),
+    ("_cross", (0,) * 3),
     ("_gather_rows", (0,) * 6),
     ("_gather_spans", (0,) * 3),
     ("_widen_spans", (0,) * 3),

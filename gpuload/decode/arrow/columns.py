@@ -30,15 +30,18 @@ def decoded_columns(
     batch: pa.RecordBatch, columns: Sequence[InputColumn], where: ShardSlice, encoder: IdEncoder
 ) -> dict[InputColumn, DecodedColumn | pa.Array]:
     """Columns that become Python values stay Arrow arrays."""
-    decoded, ready = {}, _plain_numbers(batch) if len(columns) >= _MANY_COLUMNS else {}
+    decoded, keys, ready = {}, {}, _plain_numbers(batch) if len(columns) >= _MANY_COLUMNS else {}
     for column in columns:
-        if (name := column.path[0]) in ready and column.form == "scalar" and not (column.coder or column.conversion):
+        name, is_plain_scalar = column.path[0], column.form == "scalar" and not column.conversion
+        if is_plain_scalar and column.coder:  # one launch encodes them all
+            keys[column] = Keys.of(column_at(batch[name], column.path))
+        elif is_plain_scalar and name in ready:
             decoded[column] = ready[name]
         elif column.form == "object":
             decoded[column] = _without_views(column_at(batch[name], column.path))
         else:
             decoded[column] = _numeric_column(column_at(batch[name], column.path), column, where, encoder)
-    return decoded
+    return decoded | encoder.encode(keys, where) if keys else decoded
 
 
 def _plain_numbers(batch: pa.RecordBatch) -> dict[str, DecodedColumn]:

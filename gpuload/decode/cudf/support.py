@@ -113,6 +113,8 @@ class _FileColumns:
             return Fallback(Cause.NOT_STORED, "is a partition key, or is not in the file")
         if not self._spec.view.is_as_stored(name, footer):
             return Fallback(Cause.HOST_WORK, f"is stored as {footer.types[name]}, and pyarrow converts it")
+        if any(path[:end] in self.leaves for end in range(1, len(path))):
+            return Fallback(Cause.HOST_WORK, "is a field inside a list or a map, which the host selects")
         if path not in self.leaves:
             return Fallback(Cause.HOST_WORK, "is a Spark ML vector, which is made dense on the host")
         self.codecs |= (codecs := set(footer.chunks[:, self.leaves[path][0], thrift.CODEC].tolist()))

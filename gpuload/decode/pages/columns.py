@@ -56,8 +56,9 @@ class GroupReader:
         self._leaves = [support.leaves[column] for column in self.inputs]
         self.leaf_numbers = [leaf.number for leaf in self._leaves]
         self._template = np.zeros((len(self.inputs), t.COLUMN_FIELDS), np.int64)
-        self._template[:, [t.MAX_LEVEL, t.SLOT_LEVEL, t.VALUE_BYTES, t.IS_TEXT]] = [
-            (leaf.max_level, leaf.slot_level, leaf.value_bytes, leaf.is_text) for leaf in self._leaves
+        self._template[:, [t.MAX_LEVEL, t.SLOT_LEVEL, t.INNER_SIZE, t.INNER_LEVEL, t.VALUE_BYTES, t.IS_TEXT]] = [
+            (leaf.max_level, leaf.slot_level, leaf.inner_size, leaf.inner_level, leaf.value_bytes, leaf.is_text)
+            for leaf in self._leaves
         ]
         direct = {output.inputs[0] for output in self.outputs.values() if support.is_direct(output)}
         self._direct = [number for number, column in enumerate(self.inputs) if column in direct]

@@ -102,7 +102,7 @@ def _read_group(reader: GroupReader, opened: OpenShard, context: LoadContext) ->
         with context.stage("decode"):
             return reader.read(opened)
     except PageError as error:
-        raise _failure(format_column(reader.inputs[error.column].path), opened.shard) from error
+        raise _failure(reader.inputs[error.column], opened.shard) from error
 
 
 def _readers(
@@ -111,7 +111,10 @@ def _readers(
     return [GroupReader(group, support, encoder) for group in group_columns(spec.layout, outputs, width)]
 
 
-def _failure(column: str, shard: ShardSlice) -> DecoderFailure:
+def _failure(failed: InputColumn, shard: ShardSlice) -> DecoderFailure:
+    column = format_column(failed.path)
+    if failed.conversion and failed.conversion.inner_sides:  # A null inner list is no damage, so there is no warning.
+        return DecoderFailure(Fallback(Cause.UNSUPPORTED, f"{column} has irregular inner lists, such as null ones"), "")
     return DecoderFailure(
         Fallback(Cause.FAILED, f"the page decoder could not read {column}"),
         f"gpuload's page decoder could not read column {column} in {shard}, though pyarrow could. pyarrow decodes "

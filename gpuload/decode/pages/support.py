@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuload.arrays import Ints
-from gpuload.columns import arrow_types
-from gpuload.columns.outputs import DenseOutput, InputColumn, NumericOutput, ObjectOutput
+from gpuload.columns.nesting import StoredLeaf, stored_leaves
+from gpuload.columns.outputs import Conversion, DenseOutput, InputColumn, NumericOutput, ObjectOutput
 from gpuload.columns.paths import format_column
 from gpuload.decode.base import Cause, Fallback
 from gpuload.decode.pages.codecs import DECOMPRESSORS
@@ -41,9 +41,11 @@ class LeafColumn(NamedTuple):
 
     number: int  # among the file's leaf columns
     arrow_type: pa.DataType  # of a value
-    list_size: int | None  # that the Arrow schema promises
+    list_size: int | None  # the number of values in a row, if the Arrow schema promises one
     max_level: int
     slot_level: int
+    inner_size: int
+    inner_level: int
     value_bytes: int  # as it is decoded; a string is decoded as its id
     is_text: bool
     needs_conversion: bool  # after decoding: to ids, to another unit, or from 32 bits to the 8 or 16 of its type
@@ -62,7 +64,7 @@ class SchemaSupport:
         python_values = Fallback(Cause.HOST_WORK, "pyarrow makes Python values")
         self._refused = dict.fromkeys(spec.layout.outputs_of(ObjectOutput), python_values)
         self.leaves: dict[InputColumn, LeafColumn] = {}
-        stored = {path: (leaf, arrow_type) for leaf, (path, arrow_type) in enumerate(arrow_types.leaves(footer.schema))}
+        stored = {leaf.path: (number, leaf) for number, leaf in enumerate(stored_leaves(footer.schema))}
         for number, output in self._outputs.items():
             for column in output.inputs:
                 if (name := column.path[0]) not in footer.leaves:
@@ -86,7 +88,9 @@ class SchemaSupport:
         outputs = [self._outputs[number] for number, _ in self._inputs]
         self._leaf_numbers = np.array([leaf.number for leaf in leaves], np.int64)
         self._value_bytes = np.array([leaf.value_bytes for leaf in leaves], float)  # a product must not overflow
-        self._levels = np.array([(1 + bool(leaf.slot_level), 1 + leaf.max_level) for leaf in leaves]).reshape(-1, 2)
+        self._levels = np.array(
+            [(1 + bool(leaf.slot_level) + bool(leaf.inner_size), 1 + leaf.max_level) for leaf in leaves]
+        ).reshape(-1, 2)
         self._least_together = np.array([min(len(output.inputs), _TRANSPOSED_COLUMNS) for output in outputs], np.int64)
         self._are_direct = np.array(list(map(self.is_direct, outputs)), bool)
 
@@ -135,24 +139,33 @@ class SchemaSupport:
             refused.setdefault(number, Fallback(Cause.UNSUPPORTED, f"{format_column(column.path)} {reason}"))
 
 
-def _judge_leaf(column: InputColumn, number: int, arrow_type: pa.DataType, footer: Footer) -> LeafColumn | Fallback:
-    stored, is_list = footer.metadata.schema.column(number), arrow_types.is_list(arrow_type)
-    if stored.max_repetition_level != is_list or (column.conversion and column.conversion.permutation):
-        return Fallback(Cause.HOST_WORK, "has nested lists or is a permuted tensor")
-    element = arrow_types.element_type(arrow_type)
-    is_text = bool(stored.physical_type == "BYTE_ARRAY" and column.coder and not column.conversion)
+def _judge_leaf(column: InputColumn, number: int, leaf: StoredLeaf, footer: Footer) -> LeafColumn | Fallback:
+    stored, element, conversion = footer.metadata.schema.column(number), leaf.type, column.conversion or Conversion()
+    if len(leaf.lists) > 2 or conversion.permutation:
+        return Fallback(Cause.HOST_WORK, "has lists three deep or is a permuted tensor")
+    if (stored.max_repetition_level, stored.max_definition_level) != (len(leaf.lists), leaf.max_level):
+        return Fallback(Cause.UNSUPPORTED, "has levels that its Arrow type does not explain")
+    is_nested = len(leaf.lists) == 2
+    inner_size = conversion.inner_sides[0] if is_nested else 0
+    if is_nested and not inner_size:
+        return Fallback(Cause.UNSUPPORTED, "has inner lists of size 0")
+    outer_size = leaf.lists[0].size if leaf.lists else None
+    is_text = bool(stored.physical_type == "BYTE_ARRAY" and column.coder and not conversion.changes_values)
     value_bytes = 8 if is_text else _VALUE_BYTES.get(stored.physical_type, 0)
     if not is_text and not _holds_arrow_values(stored, element):
         return Fallback(Cause.UNSUPPORTED, f"is {element} stored as {stored.physical_type}")
     return LeafColumn(
         number,
         element,
-        list_size=getattr(arrow_type, "list_size", None),
-        max_level=stored.max_definition_level,
-        slot_level=stored.max_definition_level - arrow_type.value_field.nullable if is_list else 0,
+        list_size=outer_size and outer_size * (inner_size or 1),
+        max_level=leaf.max_level,
+        slot_level=leaf.lists[-1].level if leaf.lists else 0,
+        inner_size=inner_size,
+        inner_level=leaf.lists[0].level if is_nested else 0,
         value_bytes=value_bytes,
         is_text=is_text,
-        needs_conversion=not is_text and bool(column.coder or column.conversion or element.bit_width in (8, 16)),
+        needs_conversion=not is_text
+        and bool(column.coder or conversion.changes_values or element.bit_width in (8, 16)),
     )
 
 

@@ -57,6 +57,15 @@ def _read_page(column: Any, page: Any, rows: int, slots: int, identity: int, scr
     while top >> bit_width:
         bit_width += 1
 
+    one: Any = np.int64(1)  # for a plain 1, numba would compile the function again
+    if column[t.INNER_SIZE]:
+        if not (
+            look_up_runs(definitions, definitions_end, bit_width, count, identity, top + 1, scratch, one)
+            and look_up_runs(repetitions, repetitions_end, 2 * one, count, identity, 3 * one, scratch + count, one)
+        ):
+            return -1, 0
+        return _read_nested_lists(column, page, rows, slots, scratch)
+
     length, level, _, _ = next_run(definitions, definitions_end, bit_width)
     if top == 0 or (length >= count and level == top):  # nothing is null or empty, which is the usual case
         for slot in range(slots, slots + count if column[t.HAS_NULLS] else 0):
@@ -64,7 +73,6 @@ def _read_page(column: Any, page: Any, rows: int, slots: int, identity: int, scr
         rows = _start_lists(column, repetitions, repetitions_end, count, rows, slots) if slot_level else rows + count
         return rows, slots + count
 
-    one: Any = np.int64(1)  # for a plain 1, numba would compile the function again
     if not look_up_runs(definitions, definitions_end, bit_width, count, identity, top + 1, scratch, one):
         return -1, 0
     levels, values, first_slot = pointer(scratch, np.uint8), 0, slots
@@ -86,11 +94,61 @@ def _read_page(column: Any, page: Any, rows: int, slots: int, identity: int, scr
             values, slots = values + (levels[i] == top), slots + (levels[i] >= slot_level)
     else:
         return -1, 0
+    _note_values(column, page, values, first_slot, slots)
+    return rows, slots
+
+
+@shared
+def _note_values(column: Any, page: Any, values: int, first_slot: int, end_slot: int) -> None:
+    """Record how many of a page's slots are not null. At a column's first null, mark the earlier pages' slots."""
     page[t.COUNT] = values
-    if values < slots - first_slot and not column[t.HAS_NULLS]:
+    if values < end_slot - first_slot and not column[t.HAS_NULLS]:
         column[t.HAS_NULLS] = 1
         for slot in range(first_slot):
-            valid[slot] = 1
+            pointer(column[t.VALID], np.uint8)[slot] = 1
+
+
+@cpu_loop
+def _read_nested_lists(column: Any, page: Any, rows: int, slots: int, levels: int) -> tuple[int, int]:
+    """Read lists of lists as flat lists, an inner list at a time. One that is null or has another length gives -1 rows.
+
+    `levels` is the address of the page's definition levels, which its repetition levels follow. A repetition level of 0
+    starts a row, 1 starts an inner list, and 2 goes on with one. A page may start or end inside an inner list.
+    """
+    count, size, top, slot_level = page[t.COUNT], column[t.INNER_SIZE], column[t.MAX_LEVEL], column[t.SLOT_LEVEL]
+    definitions, repetitions = pointer(levels, np.uint8), pointer(levels + count, np.uint8)
+    offsets, present = pointer(column[t.OFFSETS], np.int64), pointer(column[t.PRESENT], np.uint8)
+    first_slot, missing, i, continued, expected = slots, -slots % size, 0, 0, 0
+    while i < count:
+        if (repetitions[i] == 2) != (missing > 0):
+            return -1, 0
+        if not repetitions[i]:
+            if rows == column[t.ROWS]:
+                return -1, 0
+            offsets[rows], present[rows], rows = slots, definitions[i] >= column[t.INNER_LEVEL] - 1, rows + 1
+            if definitions[i] < column[t.INNER_LEVEL]:  # an empty or a null row
+                i += 1
+                continue
+        elif not rows or offsets[rows - 1] == slots:  # only a list with values goes on
+            return -1, 0
+        length = min(missing or size, count - i)
+        expected += length - (missing == 0)
+        i, slots, missing = i + length, slots + length, (missing or size) - length
+    # Each jump above must have passed over nothing but values that go on with an inner list. Totals prove that, since
+    # every other level has been looked at, and loops that only count are vectorised.
+    filled = values = 0
+    for i in range(count):
+        continued += repetitions[i] == 2
+        filled += definitions[i] >= slot_level
+        values += definitions[i] == top
+    if continued != expected or filled != slots - first_slot or (missing and column[t.LEVELS_READ] == column[t.LEVELS]):
+        return -1, 0
+    if values < filled or column[t.HAS_NULLS]:
+        valid, slot = pointer(column[t.VALID], np.uint8), first_slot
+        for i in range(count):
+            if definitions[i] >= slot_level:
+                valid[slot], slot = definitions[i] == top, slot + 1
+    _note_values(column, page, values, first_slot, slots)
     return rows, slots
 
 

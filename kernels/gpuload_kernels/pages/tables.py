@@ -5,6 +5,8 @@
     # What the footer says.
     MAX_LEVEL,  # the definition level of a value that is not null
     SLOT_LEVEL,  # the least definition level that makes a slot in a list; 0 for a flat column
+    INNER_SIZE,  # for lists of lists, the length that every inner list must have; otherwise 0
+    INNER_LEVEL,  # for lists of lists, the least definition level at which the outer list is not empty
     VALUE_BYTES,  # 1 for bools, and otherwise 4 or 8
     IS_TEXT,
     CODEC,
@@ -28,7 +30,7 @@
     DICTIONARY,
     DICTIONARY_COUNT,
     COLUMN_FIELDS,
-) = range(23)
+) = range(25)
 
 # One row for each page.
 (
