@@ -13,6 +13,7 @@ from gpuload.dataset.catalog import Catalog
 from gpuload.dataset.filters import check_filters
 from gpuload.dataset.partitions import check_partition_types
 from gpuload.dataset.runner import FileRunner
+from gpuload.dataset.statistics import statistics
 from gpuload.dataset.subsets import SubsetSpec
 from gpuload.dataset.transform_trial import MappedTable, try_transforms
 from gpuload.dataset.vocabulary import vocabulary
@@ -141,14 +142,29 @@ class Dataset:
         parts = self._with_subsets(self._subset.split(self._table, key, numbers, seed))
         return dict(zip(fractions, parts, strict=True)) if isinstance(fractions, Mapping) else parts
 
-    def vocabulary(self, column: Name, *, min_count: int = 1, max_size: int | None = None) -> list[Any]:
+    def vocabulary(self, columns: Name | Sequence[Name], *, min_count: int = 1, max_size: int | None = None) -> Any:
         """List the distinct values of a string or integer column, or of its lists, for use in `Category`.
 
-        The most frequent come first, and equally frequent ones in order of value. Nulls are left out.
+        The most frequent come first, and equally frequent ones in order of value. Nulls are left out. For a glob
+        or a list of names, this reads the data once, and returns a dict from each column's name to its list.
         """
         max_size = None if max_size is None else checks.check_int("max_size", max_size, 1)
         min_count = checks.check_int("min_count", min_count)
-        return vocabulary(self._table, self._catalog.runner, column, min_count=min_count, max_size=max_size)
+        return vocabulary(self._table, self._catalog.runner, columns, min_count=min_count, max_size=max_size)
+
+    def statistics(
+        self, columns: Name | Sequence[Name], *, quantiles: Iterable[float] = ()
+    ) -> dict[str, dict[str, Any]]:
+        """Describe the columns of a name, a glob or a list of them, in one pass. The result can be saved as JSON.
+
+        Each column's dict has the "count" of values that are not null, the "nulls", and how many values are
+        "not_finite". Its "min", "max", "mean" and "std" are those of the finite values, or None if there are none.
+        A column of lists is described by their values, and also has "lengths".
+
+        Args:
+            quantiles: fractions from 0 to 1. Each column then has a list of approximate "quantiles", one for each.
+        """
+        return statistics(self._table, self._catalog.runner, columns, quantiles)
 
     def __len__(self) -> int:
         return self._index.size.samples

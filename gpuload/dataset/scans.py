@@ -20,8 +20,10 @@ from gpuload.parquet.slices import ShardSlice
 from gpuload.parquet.spark_vectors import vector_sizes
 from gpuload.storage.files import File, file_error_context
 from gpuload.threads import thread_imap
+from gpuload.transform.progress import progress_bar
 
 _VECTOR_BATCH_ROWS = 256
+_MOST_JOB_SHARDS = 32
 
 
 def scan_shards(
@@ -31,16 +33,32 @@ def scan_shards(
     name: str,
     function: Callable[[ShardReader, ShardSlice, Footer], Any],
     merge: Callable[[Iterable[Any]], Any] = list,
+    *,
+    shows_progress: bool = False,
 ) -> Iterator[Any]:
     """Call `function` on each shard that has rows, on threads or on Dask, and yield one result for each run of them.
 
-    `merge` makes that from the results of the run's shards, where they were read. Progress bars show `name`.
+    `merge` makes that from the results of the run's shards, where they were read. Progress bars show `name`. Work
+    that runs a transform always gets a bar once it has taken a while, and other work does with `shows_progress`.
     """
     if reader.transform:  # it may be slow, so the work is divided finely and shows its progress
         jobs, runner = [(shard.file, [shard]) for shard in index.shards()], replace(runner, slow_unit=" row groups")
     else:
         jobs = [(file, list(shards)) for file, shards in itertools.groupby(index.shards(), lambda shard: shard.file)]
-    return runner.scan(name, functools.partial(_scan_file, functools.partial(function, reader), merge), jobs)
+    if shows_progress:  # so that a large file shows progress too, and is shared among Dask's workers
+        size = _MOST_JOB_SHARDS
+        jobs = [(file, shards[start : start + size]) for file, shards in jobs for start in range(0, len(shards), size)]
+    results = runner.scan(name, functools.partial(_scan_file, functools.partial(function, reader), merge), jobs)
+    if shows_progress and not reader.transform:
+        return _with_progress(results, [sum(shard.shard_rows for shard in shards) for _, shards in jobs], name)
+    return results
+
+
+def _with_progress(results: Iterator[Any], rows: list[int], name: str) -> Iterator[Any]:
+    with progress_bar(None, sum(rows), name, " rows", unit_scale=True) as bar:
+        for result, count in zip(results, rows, strict=True):
+            bar.update(count)
+            yield result
 
 
 def _scan_file(

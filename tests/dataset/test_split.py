@@ -8,7 +8,6 @@ import pytest
 import xxhash
 
 import gpuload as gl
-from gpuload.dataset import vocabulary
 from tests.support import flat, ids, refused, write, write_at
 
 
@@ -65,8 +64,7 @@ def test_bad_splits_and_vocabularies_are_refused(tmp_path):
             call()
 
 
-def test_a_vocabulary_counts_the_selected_rows_in_all_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(vocabulary, "_MERGED_ROWS", 10)
+def test_a_vocabulary_counts_the_selected_rows_in_all_files(tmp_path):
     lists = [[f"w{n}" for n in own] + [None] for own in np.random.default_rng(0).geometric(0.05, (600, 3))]
     for start in range(0, 600, 150):
         write_at(
