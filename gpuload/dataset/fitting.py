@@ -1,7 +1,9 @@
 """What `Dataset.vocabulary` and `Dataset.statistics` share: choosing columns, and summarising them in one pass."""
 
 import functools
+import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -80,27 +82,43 @@ def accumulate(
     if not table.rows.size.samples:
         return merge([])
     if in_any_order and not runner.cluster:
-        shared = {path: make() for path, make in factories.items()}
-        list(scan_shards(table.rows, reader, runner, name, functools.partial(_add_shard, shared), shows_progress=True))
-        return [accumulator.partial() for accumulator in shared.values()]
+        shared = _Accumulators(factories)
+        list(scan_shards(table.rows, reader, runner, name, shared.add_shard, shows_progress=True))
+        return shared.partials()
     read_shard = functools.partial(_read_shard, factories)
     return merge(scan_shards(table.rows, reader, runner, name, read_shard, merge, shows_progress=True))
 
 
+class _Accumulators:
+    """One for each column. Several threads may add shards at once."""
+
+    def __init__(self, factories: AccumulatorFactories) -> None:
+        self._columns = [(path, make(), threading.Lock()) for path, make in factories.items()]
+
+    def add_shard(self, reader: ShardReader, shard: ShardSlice, footer: Footer) -> None:
+        for batch in reader.read(shard, footer):
+            waiting, tries = deque(self._columns), 0
+            while waiting:
+                path, accumulator, lock = column = waiting.popleft()
+                # A column that another thread has is put off, unless that holds for all that are left.
+                if not lock.acquire(blocking=tries > len(waiting)):
+                    waiting.append(column)
+                    tries += 1
+                    continue
+                try:
+                    accumulator.add(arrow_types.column_at(batch[path[0]], path), shard)
+                finally:
+                    lock.release()
+                tries = 0
+
+    def partials(self) -> list[Any]:
+        return [accumulator.partial() for _, accumulator, _ in self._columns]
+
+
 def _read_shard(factories: AccumulatorFactories, reader: ShardReader, shard: ShardSlice, footer: Footer) -> list[Any]:
-    accumulators = {path: make() for path, make in factories.items()}
-    _add_shard(accumulators, reader, shard, footer)
-    return [accumulator.partial() for accumulator in accumulators.values()]
-
-
-def _add_shard(
-    accumulators: Mapping[ColumnPath, Accumulator], reader: ShardReader, shard: ShardSlice, footer: Footer
-) -> None:
-    # Each shard starts at another column. Otherwise threads that share accumulators would queue behind each other.
-    paths, first = list(accumulators), hash((shard.first,)) % len(accumulators)
-    for batch in reader.read(shard, footer):
-        for path in paths[first:] + paths[:first]:
-            accumulators[path].add(arrow_types.column_at(batch[path[0]], path), shard)
+    accumulators = _Accumulators(factories)
+    accumulators.add_shard(reader, shard, footer)
+    return accumulators.partials()
 
 
 def _merge(factories: AccumulatorFactories, results: Iterable[list[Any]]) -> list[Any]:

@@ -3,7 +3,6 @@
 pyarrow cannot add to a table that it has built, so merging its counts would hash every value again and again.
 """
 
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,8 @@ from gpuload.errors import DataError
 from gpuload_kernels import tables as t
 from gpuload_kernels.counting import MOST_WORDS, count_keys, move_slots
 
-_FIRST_WORDS = 16384
+_FIRST_WORDS = 4096
+_MANY_WORDS = 1 << 20  # a smaller table grows faster, since its memory matters less than its speed
 _SLOTS_PER_WORD = 2
 _NO_WEIGHTS = np.empty(0, np.int64)
 
@@ -26,10 +26,10 @@ class ValueCounts(NamedTuple):
 
 
 class ValueCounter:
-    """Several threads may add to it. `gpuload_kernels.counting` explains the arrays."""
+    """`gpuload_kernels.counting` explains the arrays."""
 
     def __init__(self, is_integer: bool) -> None:
-        self._is_integer, self._size, self._lock = is_integer, 0, threading.Lock()
+        self._is_integer, self._size = is_integer, 0
         self._slots = np.zeros(_SLOTS_PER_WORD * _FIRST_WORDS, np.int64)
         self._counts, self._words = np.empty(_FIRST_WORDS, np.int64), np.zeros(_FIRST_WORDS + 1, np.int64)
         self._text = np.empty(0, np.uint8)
@@ -39,12 +39,11 @@ class ValueCounter:
         keys, done = Keys.of(values), 0
         task, hashes = np.array(keys[: t.IDS]), hash_keys(values, 0).view(np.int64)
         weights = np.require(counts, requirements=("W", "A"))  # numba would compile again for Dask's read-only arrays
-        with self._lock:
-            while done < len(hashes):
-                table = self._slots, self._counts, self._words, self._text
-                done, self._size = count_keys(task, hashes, weights, done, *table, self._size)
-                if done < len(hashes):
-                    self._grow()
+        while done < len(hashes):
+            table = self._slots, self._counts, self._words, self._text
+            done, self._size = count_keys(task, hashes, weights, done, *table, self._size)
+            if done < len(hashes):
+                self._grow()
 
     def result(self) -> ValueCounts:
         """Return views of the counter's arrays, once all has been added."""
@@ -59,7 +58,7 @@ class ValueCounter:
         if self._size < len(self._counts):
             self._text = _enlarged(self._text, max(16 * _FIRST_WORDS, 2 * len(self._text)))
             return
-        if (capacity := 2 * self._size) > MOST_WORDS:
+        if (capacity := self._size * (4 if self._size < _MANY_WORDS else 2)) > MOST_WORDS:
             raise DataError(f"A column has over {MOST_WORDS:,} distinct values, too many for a vocabulary. Use Hashed.")
         self._counts, self._words = _enlarged(self._counts, capacity), _enlarged(self._words, capacity + 1)
         old, self._slots = self._slots, np.zeros(_SLOTS_PER_WORD * capacity, np.int64)

@@ -17,6 +17,7 @@ from gpuload_kernels.simd import PREFETCH_ROWS, prefetch
 
 MOST_WORDS = 1 << 31
 _HALF = (1 << 32) - 1
+_CACHED_WORDS = 2048  # a table with no more than this is soon in the CPU's cache
 
 
 @shared
@@ -42,8 +43,13 @@ def count_keys(
     """
     address, edges, key_size, text_bytes = keys[t.KEYS], keys[t.KEY_EDGES], keys[t.KEY_SIZE], keys[t.TEXT_BYTES]
     first_slot, first_byte, mask = np.int64(slots.ctypes.data), np.int64(text.ctypes.data), len(slots) - 1
+    first_word, first_count = np.int64(words.ctypes.data), np.int64(counts.ctypes.data)
     for i in range(first, len(hashes)):
-        prefetch(first_slot + 8 * (hashes[min(i + PREFETCH_ROWS, len(hashes) - 1)] >> 32 & mask))
+        if size > _CACHED_WORDS:  # First fetch a later key's slot, and when that has arrived, the word in it.
+            prefetch(first_slot + 8 * (hashes[min(i + 2 * PREFETCH_ROWS, len(hashes) - 1)] >> 32 & mask))
+            likely = max(0, (slots[hashes[min(i + PREFETCH_ROWS, len(hashes) - 1)] >> 32 & mask] & _HALF) - 1)
+            prefetch(first_word + 8 * likely)
+            prefetch(first_count + 8 * likely)
         if edges:
             value = min(max(read_integer(edges, i, key_size), 0), text_bytes)  # where its text starts
             length = min(max(read_integer(edges, i + 1, key_size), value), text_bytes) - value
