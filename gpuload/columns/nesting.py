@@ -19,6 +19,7 @@ class StoredLeaf(NamedTuple):
     type: pa.DataType  # of one value
     lists: tuple[ListLevel, ...]  # the lists and maps around it, from the outside in
     max_level: int  # the definition level of a value that is not null
+    map_path: ColumnPath = ()  # of the outermost map around it, if there is one
 
 
 def stored_leaves(fields: Iterable[pa.Field]) -> Iterator[StoredLeaf]:
@@ -34,7 +35,8 @@ def _leaves(field: pa.Field, path: ColumnPath, lists: tuple[ListLevel, ...], lev
             yield from _leaves(child, (*path, child.name), lists, level)
     elif pa.types.is_map(arrow_type):
         for name, child in zip(MAP_FIELDS, (arrow_type.key_field, arrow_type.item_field), strict=True):
-            yield from _leaves(child, (*path, name), (*lists, ListLevel(level + 1, None)), level + 1)
+            inner = _leaves(child, (*path, name), (*lists, ListLevel(level + 1, None)), level + 1)
+            yield from (leaf._replace(map_path=path) for leaf in inner)
     elif is_list(arrow_type):
         this_list = ListLevel(level + 1, getattr(arrow_type, "list_size", None))
         yield from _leaves(arrow_type.value_field, path, (*lists, this_list), level + 1)

@@ -62,20 +62,7 @@ COLUMNS: dict[str, Any] = {
     **{name: name for name in ("text", "blob", "point", "nested")},
 }
 # With `decoder="auto"`, pyarrow decodes all or part of these outputs.
-ON_HOST = {
-    "half",
-    "coarse_clock",
-    "rescaled",
-    "huge",
-    "text",
-    "blob",
-    "point",
-    "nested",
-    "items",
-    "scores",
-    "steps",
-    "recent",
-}
+ON_HOST = {"half", "coarse_clock", "rescaled", "huge", "text", "blob", "point", "nested"}
 
 
 def table(rows: int) -> pa.Table:

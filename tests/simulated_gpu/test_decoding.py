@@ -40,9 +40,9 @@ def test_stats_say_which_output_went_where_and_why(machine, table, slices):
         "point": ["arrow: Python values are made on the host", "cudf"],
         **{key: ["arrow: Python values are made on the host"] for key in ("text", "blob", "nested")},
     }
-    assert set(stats.decoders) == set(every_kind.COLUMNS) - {"index", "seed"}
+    assert set(stats.decoders) == set(every_kind.COLUMNS) - {"index", "seed", "short_seed"}
     assert "arrow decoded 'half': 'half' is halffloat" in str(stats)
-    assert "cudf decoded 'category', 'clock', 'count'" in str(stats)
+    assert "cudf decoded 'capped', 'category', 'clock'" in str(stats)
 
 
 @pytest.mark.parametrize("written", [{}, {"store_decimal_as_integer": True, "version": "1.0"}, {"store_schema": False}])
@@ -72,6 +72,23 @@ def test_what_the_host_must_convert_or_check_does_not_go_through_cudf(tmp_path):
     columns = {name: name for name in values} | {"nested": gl.Column("nested", shape=(2, 1)), "id": "id"}
     used = decoders(write(tmp_path, values), columns=columns)
     assert {name for name, (decoder,) in used.items() if decoder == "cudf"} == {"id"}
+
+
+@pytest.mark.parametrize("slices", [True, False])
+def test_cudf_reads_only_the_wanted_fields_of_a_list_and_both_sides_of_a_map(machine, tmp_path, slices):
+    machine.slices = slices
+    event = {"item": 1, "note": "long", "at": {"x": 0.5, "y": 2}, "tags": [3]}
+    values = {
+        "events": [[event, None], None, [], [{"item": 4}, event]] * 3,
+        "scores": pa.array([[(1, 2), (3, None)], [], None, [(5, 6)]] * 3, pa.map_(pa.int8(), pa.int64())),
+        "places": pa.array([[(1, {"x": 2})]] * 12, pa.map_(pa.int8(), pa.struct({"x": pa.int8()}))),
+    }
+    columns = {"item": ("events", "item"), "y": ("events", "at", "y"), "scores": ("scores", "value")}
+    on_host = {"tags": gl.Ragged(("events", "tags"), shape=1), "x": ("places", "value", "x")}
+    used = decoders(write(tmp_path, values, 5), columns=columns | on_host, fill=-1)
+    assert {name for name, (decoder,) in used.items() if decoder == "cudf"} == set(columns)
+    row = pq.read_table(pa.BufferReader(machine.sources[0])).to_pylist()[0]
+    assert row == {"events": [{"item": 1, "at": {"y": 2}}, None], "scores": [(1, 2), (3, None)]}
 
 
 def test_many_row_groups_are_decoded_in_one_call(machine, tmp_path):

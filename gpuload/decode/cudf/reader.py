@@ -56,6 +56,8 @@ class _Column(NamedTuple):
     first: int  # the position of its row 0 in its buffers
     mask: Any  # None if no row is null
     bit: int  # the position of its row 0 in `mask`
+    names: Mapping[str, Any] = {}  # of its children, each with the names of its own
+    rest: ColumnPath = ()  # in a list: the part of the path that names a field of its elements
 
 
 class CudfReader:
@@ -107,7 +109,7 @@ class CudfReader:
         self, table: CudfTable, types: Mapping[InputColumn, CudfType], where: object
     ) -> dict[InputColumn, DecodedColumn]:
         top_level, rows = _by_name(table.names, table.table.columns()), table.table.num_rows()
-        located = {column: _locate(column.path, top_level) for column in types}
+        located = {column: _locate(column.path, column.path, _Column(None, 0, None, 0), top_level) for column in types}
         # List lengths decide the shapes of batches, so the host needs them. One wait serves all the columns.
         lists = [self._list_buffers(located[column], column.path, rows) for column in types if column.form == "list"]
         host_copies = iter(self._device.download(list(itertools.chain(*lists))) if lists else ())
@@ -121,8 +123,11 @@ class CudfReader:
                 lengths = np.diff(offsets)
                 if (lengths < 0).any() or (present is not None and lengths[~present].any()):
                     raise ValueError(f"it gave offsets for {format_column(column.path)} that do not match its lists")
-                values = _from_row(values.column.children()[1], int(offsets[0]))
+                values = _elements(values, int(offsets[0]), column.path)
                 count, offsets = int(offsets[-1] - offsets[0]), offsets - offsets[0]
+                for size in column.conversion.inner_sides if column.conversion else ():
+                    values = self._inner_values(values, count, size, column.path)
+                    count, offsets = count * size, offsets * size
             numbers = self._numbers(values, count, expected, column.path)
             decoded[column] = numbers._replace(offsets=offsets, present=present)
             if column.coder:
@@ -174,6 +179,15 @@ class CudfReader:
         first = offsets.offset() + lists.first
         return self._device.view(offsets.data(), np.int32, first, rows + 1), self._bitmap(lists, rows)
 
+    def _inner_values(self, lists: _Column, count: int, size: int, path: ColumnPath) -> _Column:
+        """Return the values of `count` lists inside lists, which must all have `size` of them."""
+        if not count:
+            return _elements(lists, 0, path)
+        offsets = self._device.download(self._list_buffers(lists, path, count)[:1])[0].view(np.int32)
+        if (np.diff(offsets) != size).any():
+            raise ValueError(f"it gave an inner list in {format_column(path)} that does not have {size} values")
+        return _elements(lists, int(offsets[0]), path)
+
     def _numbers(self, values: _Column, count: int, expected: CudfType, path: ColumnPath) -> DecodedColumn:
         _check_type(values.column, expected.name, path)
         if expected.scale is not None and (scale := -values.column.type().scale()) != expected.scale:
@@ -199,19 +213,29 @@ def _by_name(names: Mapping[str, Any], columns: Sequence[Any]) -> dict[str, tupl
     return dict(zip(names, zip(columns, names.values(), strict=True), strict=True))
 
 
-def _locate(path: ColumnPath, columns: dict[str, tuple[Any, Any]]) -> _Column:
-    located = _Column(None, 0, None, 0)
-    for depth, name in enumerate(path, 1):
-        if name not in columns:
-            raise ValueError(f"it left out {format_column(path)}")
-        column, field_names = columns[name]
-        child = _from_row(column, located.first)
-        # A field's own mask covers its struct's nulls, but a required field may have no mask.
-        located = child._replace(mask=located.mask, bit=located.bit) if child.mask is None else child
-        if depth < len(path):
-            _check_type(column, "STRUCT", path)
-            columns = _by_name(field_names, column.children())
-    return located
+def _locate(path: ColumnPath, rest: ColumnPath, parent: _Column, fields: dict[str, tuple[Any, Any]]) -> _Column:
+    """Follow `rest`, which is the end of `path`, from the fields of `parent` through structs. Stop at a list."""
+    if rest[0] not in fields:
+        raise ValueError(f"it left out {format_column(path)}")
+    column, names = fields[rest[0]]
+    located = _from_row(column, parent.first)._replace(names=names, rest=rest[1:])
+    if located.mask is None:  # A field's own mask covers its struct's nulls, but a required field may have no mask.
+        located = located._replace(mask=parent.mask, bit=parent.bit)
+    return located if column.type().id().name == "LIST" else _field_in(located, path)
+
+
+def _field_in(located: _Column, path: ColumnPath) -> _Column:
+    if not located.rest:
+        return located
+    _check_type(located.column, "STRUCT", path)
+    return _locate(path, located.rest, located, _by_name(located.names, located.column.children()))
+
+
+def _elements(lists: _Column, start: int, path: ColumnPath) -> _Column:
+    """Return the elements of lists from number `start` on, or the field of them that the rest of the path names."""
+    _check_type(lists.column, "LIST", path)
+    names = next(reversed(list(lists.names.values())), {})  # a list's last child has its elements, whatever its name
+    return _field_in(_from_row(lists.column.children()[1], start)._replace(names=names, rest=lists.rest), path)
 
 
 def _from_row(column: Any, start: int) -> _Column:

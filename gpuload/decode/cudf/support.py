@@ -8,8 +8,9 @@ import pyarrow as pa
 import pylibcudf as plc
 
 from gpuload.columns import arrow_types
+from gpuload.columns.nesting import stored_leaves
 from gpuload.columns.outputs import Conversion, InputColumn, NumericOutput, ObjectOutput
-from gpuload.columns.paths import ColumnPath, format_column
+from gpuload.columns.paths import ColumnPath, dotted_name, format_column
 from gpuload.decode.base import Cause, DecodePlan, Fallback
 from gpuload.decode.cudf.compact_schema import compact_schema
 from gpuload.decode.decimals import MOST_DIGITS
@@ -63,16 +64,14 @@ def plan_file(spec: DecodeSpec, footer: Footer, empty_dictionaries: Collection[i
         refused, types = dict.fromkeys(others, refused[min(refused)]) | refused, {}
 
     read = [(name,) for name in transform.reads] if transform and types else [column.path for column in types]
-    leaves = tuple(sorted({columns.leaves[path][0] for path in read}))
+    leaves = tuple(sorted({leaf for path in read for leaf in columns.leaves_to_read(path)}))
     return CudfPlan(
         refused=tuple(sorted(refused.items())),
         writer=(footer.metadata.created_by, file.store.remote, *sorted(columns.codecs)),
         leaves=leaves,
         schema=compact_schema(footer, leaves),
         types=tuple(types.items()),
-        list_leaves=tuple(
-            leaf for leaf, stored in map(columns.leaves.__getitem__, read) if arrow_types.is_list(stored)
-        ),
+        list_leaves=tuple(leaf for leaf in leaves if footer.file_schema.is_repeated[leaf]),
     )
 
 
@@ -90,7 +89,8 @@ class _FileColumns:
 
     def __init__(self, spec: DecodeSpec, footer: Footer, empty_dictionaries: Collection[int]) -> None:
         self._spec, self._footer, self._empty_dictionaries = spec, footer, empty_dictionaries
-        self.leaves = {path: (leaf, stored) for leaf, (path, stored) in enumerate(arrow_types.leaves(footer.schema))}
+        self.leaves = {leaf.path: (number, leaf) for number, leaf in enumerate(stored_leaves(footer.schema))}
+        self._outside_lists = {path for path, _ in arrow_types.leaves(footer.schema)}
         self.codecs: set[int] = set()  # of the columns that have been judged
         self._why_no_frame = self._why_not_transformable(spec.transform) if spec.transform else None
 
@@ -100,12 +100,30 @@ class _FileColumns:
         elif why := self._why_unreadable(column.path):
             return why
         else:
-            leaf, stored = self.leaves[column.path]
-            element = arrow_types.unwrap(stored.value_type) if column.form == "list" else stored
-            verdict = _cudf_type(element, self._footer.file_schema.leaves[leaf], column)
-        if column.conversion and isinstance(verdict, CudfType):
+            number, leaf = self.leaves[column.path]
+            if not all(inner.size for inner in leaf.lists[1:]):
+                return Fallback(Cause.HOST_WORK, "has nested lists, which the host lays out")
+            verdict = _cudf_type(leaf.type, self._footer.file_schema.leaves[number], column)
+        if column.conversion and column.conversion.changes_values and isinstance(verdict, CudfType):
             return Fallback(Cause.HOST_WORK, _describe_conversion(column.conversion))
         return verdict
+
+    def leaves_to_read(self, path: ColumnPath) -> list[int]:
+        """A map's keys and values are read together, since the schema of either alone would be that of a list."""
+        number, leaf = self.leaves[path]
+        if not leaf.map_path:
+            return [number]
+        return [other for other, sibling in self.leaves.values() if sibling.map_path == leaf.map_path]
+
+    def _is_plain_field(self, path: ColumnPath) -> bool:
+        """Say whether a field lies in one list or map, which is stored in the standard way and under the same names."""
+        (number, leaf), stored = self.leaves[path], self._footer.metadata.schema
+        stored_path = stored.column(number).path
+        added_names = stored_path.count(".") - dotted_name(path).count(".")  # "list.element", or "key_value"
+        if leaf.map_path:
+            is_whole_entry = path[:-1] == leaf.map_path and len(self.leaves_to_read(path)) == 2
+            return is_whole_entry and len(leaf.lists) == added_names == 1 and stored_path.endswith(f".{path[-1]}")
+        return len(leaf.lists) == 1 and added_names == 2
 
     def _why_unreadable(self, path: ColumnPath) -> Fallback | None:
         name, footer = path[0], self._footer
@@ -113,17 +131,20 @@ class _FileColumns:
             return Fallback(Cause.NOT_STORED, "is a partition key, or is not in the file")
         if not self._spec.view.is_as_stored(name, footer):
             return Fallback(Cause.HOST_WORK, f"is stored as {footer.types[name]}, and pyarrow converts it")
-        if any(path[:end] in self.leaves for end in range(1, len(path))):
-            return Fallback(Cause.HOST_WORK, "is a field inside a list or a map, which the host selects")
         if path not in self.leaves:
             return Fallback(Cause.HOST_WORK, "is a Spark ML vector, which is made dense on the host")
-        self.codecs |= (codecs := set(footer.chunks[:, self.leaves[path][0], thrift.CODEC].tolist()))
+        if path not in self._outside_lists and not self._is_plain_field(path):
+            return Fallback(
+                Cause.HOST_WORK, "is a field in nested lists or in an old form of list, which the host reads"
+            )
+        numbers = self.leaves_to_read(path)
+        self.codecs |= (codecs := set(footer.chunks[:, numbers, thrift.CODEC].ravel().tolist()))
         for codec in codecs:
             if codec not in _CODECS:
                 return _unsupported("is compressed with LZO or Hadoop-framed LZ4")
             if not plc.io.parquet.is_supported_read_parquet(_CODECS[codec]):
                 return _unsupported(f"is compressed with {_CODECS[codec].name}")
-        if self.leaves[path][0] in self._empty_dictionaries:
+        if any(number in self._empty_dictionaries for number in numbers):
             return _unsupported("has an empty dictionary page in a row group, which cuDF reads only from 26.8 on")
         return None
 
@@ -179,8 +200,6 @@ def _type_in_frame(declared: pa.DataType, column: InputColumn) -> CudfType | Fal
 
 def _cudf_type(element: pa.DataType, leaf: Leaf, column: InputColumn) -> CudfType | Fallback:
     """Say how cuDF gives values of this type, or else why it cannot."""
-    if arrow_types.is_list(element):
-        return Fallback(Cause.HOST_WORK, "has nested lists, which the host lays out")
     if column.coder:
         if pa.types.is_integer(element):
             return CudfType(str(element).upper(), element.byte_width)

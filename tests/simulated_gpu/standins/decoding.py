@@ -96,7 +96,7 @@ def _table(machine, stream, table, nodes):
 
 def _names(field):
     if pa.types.is_nested(field.type) and not pa.types.is_struct(field.type):
-        return field.name, [("offsets", []), _names(field.type.value_field)]
+        return field.name, [("offsets", []), _names(field.type.field(0))]
     return field.name, [_names(field.type.field(i)) for i in range(field.type.num_fields)]
 
 
@@ -110,6 +110,8 @@ def _span(machine, stream, array):
 
 
 def column(machine, stream, array, node, nullable=True):
+    if pa.types.is_map(array.type):
+        array = array.view(pa.list_(array.type.field(0)))
     kind = node.cudf_type() if node else plc.DataType(plc.TypeId.INT32)
     skip = 3 if machine.slices and len(array) else 0
     padded = pa.concat_arrays([array[-1:]] * skip + [array])
@@ -121,8 +123,8 @@ def column(machine, stream, array, node, nullable=True):
         fields = [(pc.struct_field(padded, [f.name]), nodes[f.name], f.nullable) for f in array.type]
         children = [column(machine, stream, *field) for field in fields]
     elif kind.id() == plc.TypeId.LIST:
-        while node.num_children():
-            node = node.child(0)
+        node = node.child(0)  # the repeated group, which is itself the element unless it has only one child
+        node = node.child(0) if node.num_children() == 1 else node
         offsets = pa.array(np.append(0, padded.value_lengths().fill_null(0).to_numpy().cumsum()), pa.int32())
         children = [column(machine, stream, offsets, None), column(machine, stream, padded.flatten(), node)]
     elif kind.id() == plc.TypeId.STRING and len(array):
