@@ -90,7 +90,7 @@ class SpecPlan:
                 f"There is no column {quoted_list(missing)} in {WHERE}.{did_you_mean(missing[0], given)} Add it, with "
                 "nulls if it has no values, or leave its output out of columns."
             )
-        floats = [name for name in read if read[name] == pa.float64() and self._schema is None]
+        floats = [name for name in read if read[name] == given[name] == pa.float64() and self._schema is None]
         return TablePlan(
             layout,
             inputs,

@@ -1,6 +1,7 @@
 """Reading the tables, frames and Python values that `to_batch` is given, as one record batch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,13 @@ from gpuload.errors import DataError, OptionTypeError, one_line, quoted_list
 from gpuload.transform.convert import CONVERSION_ERRORS, to_arrow_array
 
 WHERE = "the table given to to_batch"
+_PLAIN_TYPES = {
+    frozenset(): pa.null(),
+    frozenset([int]): pa.int64(),
+    frozenset([float]): pa.float64(),
+    frozenset([int, float]): pa.float64(),  # pyarrow refuses an integer that would lose digits
+    frozenset([str]): pa.string(),
+}
 
 
 class GivenTable(NamedTuple):
@@ -63,7 +71,9 @@ def _to_array(name: str, values: Any, known_type: pa.DataType | None) -> pa.Arra
         if hasattr(values, "iloc") and isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":
             return pa.array(values.values, from_pandas=True)  # several times quicker than converting the Series
         try:
-            array = to_arrow_array(values, None)
+            # Saying the type of plain values saves inferring it, which takes far longer than converting a few of them.
+            plain_type = _PLAIN_TYPES.get(frozenset(map(type, values)) - {NoneType}) if type(values) is list else None
+            array = pa.array(values, plain_type) if plain_type else to_arrow_array(values, None)
         except CONVERSION_ERRORS:  # as for the largest integers
             if known_type is None:
                 raise

@@ -13,9 +13,9 @@ from gpuload.decode.arrow.columns import decoded_columns
 from gpuload.decode.blocks import Block
 from gpuload.decode.load import LoadedSlice, SampleSlice
 from gpuload.decode.write import write_blocks
-from gpuload.device import nests
 from gpuload.device.choose import device_name, find_device
 from gpuload.device.cpu import CpuDevice
+from gpuload.device.stream import GpuStream
 from gpuload.errors import DataError, OptionTypeError
 from gpuload.gather.batches import make_batches
 from gpuload.gather.chunk import Gather
@@ -71,9 +71,8 @@ def to_batch(
     write_blocks([block], layout.outputs_of(NumericOutput), decoded, _HOST)
     block.objects.update({number: decoded[one.inputs[0]] for number, one in layout.outputs_of(ObjectOutput).items()})
     batch = _gather_in_order(block, layout)
-    if gpu is not None:
-        target = torch.device("cuda", gpu)
-        batch = nests.move_tensors(batch, lambda tensor: tensor.to(target), target)
+    if gpu is not None:  # The copies go on the caller's current stream, so they need no fence.
+        batch, _ = GpuStream(gpu).adopt(batch)
     return batch
 
 

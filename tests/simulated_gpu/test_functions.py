@@ -28,6 +28,13 @@ def twice(loader):
     return flat(batch["twice"].tolist() for batch in loader)
 
 
+def test_to_batch_moves_every_tensor_to_the_gpu(machine):
+    columns = {"x": gl.Padded("x", side="left"), "sparse": gl.Jagged("x"), "name": "name"}
+    batch = gl.to_batch({"x": [[1], [2, 3]], "name": ["a", "b"]}, columns, device="cuda:1")
+    assert [tensor.is_cuda for tensor in (*batch["x"], batch["sparse"].values, batch["sparse"].offsets)] == [True] * 4
+    assert (batch["x"].values.tolist(), batch["sparse"].keys, batch["name"]) == ([[0, 1], [2, 3]], ["x"], ["a", "b"])
+
+
 def test_a_frame_spans_many_row_groups_and_stays_on_the_gpu(machine, data):
     sizes = []
     loader = gl.Loader(data, 10, transform=framed(lambda frame: sizes.append(len(frame)) or double(frame)))
