@@ -13,6 +13,7 @@ __all__ = [
     "Buckets",
     "Category",
     "Column",
+    "Crossed",
     "CumulativeLengths",
     "Dataset",
     "Error",
@@ -35,6 +36,7 @@ __all__ = [
     "Transform",
     "Windows",
     "prepare",
+    "to_batch",
     "to_examples",
     "transformers_inputs",
 ]
@@ -42,7 +44,7 @@ __all__ = [
 if TYPE_CHECKING:
     from gpuload import cluster as cluster
     from gpuload.columns.batches import JaggedBatch, MaskedBatch, PaddedBatch, RaggedBatch
-    from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
+    from gpuload.columns.specs import Category, Column, Crossed, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
     from gpuload.dataset.dataset import Dataset
     from gpuload.errors import Error, LoaderWarning
     from gpuload.loader.loader import Loader
@@ -54,12 +56,14 @@ if TYPE_CHECKING:
     from gpuload.samples.packed import Packed
     from gpuload.samples.packed_gather import CumulativeLengths
     from gpuload.samples.windows import Windows
+    from gpuload.serving.to_batch import to_batch
     from gpuload.transform.spec import Transform
 else:
     _MODULES = (
         *("columns.batches", "columns.specs", "dataset.dataset", "errors", "loader.loader", "pipeline.stats"),
         *("preparing.prepare", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
         *("pipeline.model_inputs", "samples.buckets", "samples.packed_gather"),
+        "serving.to_batch",
     )
 
     def __getattr__(name):

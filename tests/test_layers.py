@@ -9,8 +9,8 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = """version errors checks threads finalizers arrays digests storage plan device columns parquet
-    transform decode cluster dataset preparing cache gather samples pipeline loader __init__ petastorm selftest cli
-    __main__"""
+    transform decode cluster dataset preparing cache gather serving samples pipeline loader __init__ petastorm
+    selftest cli __main__"""
 PATHS = [*(ROOT / "gpuload").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("kernels."): ast.parse(path.read_text())

@@ -34,7 +34,7 @@ def _relative_row_sizes(rows: ShardIndex, spec: DecodeSpec, info: TableInfo) -> 
     """For each shard, return the size of its average row in a block, over that of the whole data set's."""
     layout, sizes = spec.layout, np.ones(len(rows.counts))
     for output in [*layout.outputs_of(ListOutput).values(), *layout.outputs_of(ObjectOutput).values()]:
-        ratios = rows.relative_row_sizes.get(path := output.inputs[0].path, 1)
+        ratios = rows.relative_row_sizes.get(path := info.measured_path(output.inputs[0].path), 1)
         if rows.relative_row_sizes and (transform := TransformChain.giving(path[:1], spec.transform.steps)):
             ratios = _relative_read_sizes(rows, transform.reads)
         sizes += (ratios - 1) * output.block_bytes(info) / layout.block_bytes

@@ -169,7 +169,7 @@ class BucketsKind(PooledKind):
         return f"multiple_of={self.multiple_of}, max_length={self.max_length}"
 
     def _list_outputs(self, layout: Layout) -> list[int]:
-        numbers = {output.inputs[0].path: number for number, output in layout.outputs_of(ListOutput).items()}
+        numbers = {output.column.path: number for number, output in layout.outputs_of(ListOutput).items()}
         if missing := [path for path in self.columns if path not in numbers]:
             raise ColumnError(
                 f"The Buckets go by the lengths of column {format_column(missing[0])}, so columns must deliver it as "
@@ -186,7 +186,7 @@ class BucketsKind(PooledKind):
         agrees = (
             not own.length and own.max_length in (None, self.max_length) and own.multiple_of in (1, self.multiple_of)
         )
-        if output.inputs[0].path in self.columns and (not agrees or (is_ragged and self.max_length)):
+        if output.column.path in self.columns and (not agrees or (is_ragged and self.max_length)):
             raise OptionError(
                 f"The Buckets decide the width of {format_column(output.key)}, with {self._width_options()}, and its "
                 "spec does not agree. Give those options to Buckets, and use Padded without a length= for the column."

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import gpuload as gl
-from tests.support import refused, write, write_at
+from tests.support import flat, refused, write, write_at
 
 DECODERS = pytest.mark.parametrize("decoder", ["auto", "arrow"])
 EVENT = pa.struct({"kind": pa.string(), "item": pa.int32(), "place": pa.struct({"x": pa.float32()})})
@@ -122,3 +122,21 @@ def test_what_has_no_such_form_is_refused(tmp_path, spec, builtin, message):
     }
     with refused(builtin, re.escape(message)):
         list(gl.Loader(write(tmp_path, columns), 1, columns={"x": spec}))
+
+
+def test_buckets_and_packing_count_the_items_of_such_lists(tmp_path):
+    steps = [[[i, j] for j in range(i % 6)] for i in range(50)]
+    columns = {
+        "history": pa.array(HISTORIES, pa.list_(EVENT)),
+        "steps": pa.array(steps, pa.list_(pa.list_(pa.int8(), 2))),
+    }
+    path, items = write(tmp_path, columns, 12), field(lambda event: event["item"])
+    for name, expected in (("history", "item"), items), ("steps", steps):
+        rows = {}
+        for batch in gl.Loader(gl.Buckets(path, name, 12), None, columns={"x": gl.Padded(name), "id": "id"}, fill=-1):
+            padded = batch["x"]
+            assert padded.mask.numel() <= 12
+            rows |= {row: padded.values[i, padded.mask[i]].tolist() for i, row in enumerate(batch["id"].tolist())}
+        assert rows == dict(enumerate(expected))
+    (batch,) = gl.Loader(gl.Packed(path, ("history", "item"), 100), 1, fill=-1)
+    assert [tokens.tolist() for tokens in batch.values()] == [[flat(items)[:100]]]
