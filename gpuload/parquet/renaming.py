@@ -46,6 +46,13 @@ def find_renames(stored: Iterable[pa.Field], fields: Sequence[MappedField], path
     return _changed(renames)
 
 
+def stored_names(path: Sequence[str], renames: Renames) -> tuple[str, ...]:
+    """Return the file's own names for a column and for the fields that `path` names inside it."""
+    if not path or not (rename := next((one for one in renames if one.name == path[0]), None)):
+        return tuple(path)
+    return rename.stored_name, *stored_names(path[1:], rename.children)
+
+
 def rename_fields(fields: Iterable[pa.Field], renames: Renames) -> list[pa.Field]:
     by_stored_name = {rename.stored_name: rename for rename in renames}
     return [_rename_field(field, by_stored_name.get(field.name)) for field in fields]

@@ -140,6 +140,13 @@ def test_nested_fields_go_by_field_id(catalog):
         {"x": ["pages"]},
     )
 
+    for decoder in "auto", "arrow":
+        fields = {"path": gl.Ragged(("path", "x")), "marks": gl.Ragged(("marks", "value", "x"))}
+        wanted = {
+            name: [[-j for j in range(i % period)] for i in range(9)] for name, period in (("path", 9), ("marks", 3))
+        }
+        assert delivered(table, columns=fields, decoder=decoder) == wanted
+
     for parent in ("point",), ("path", "element"), ("marks", "value"):
         with table.update_schema() as update:
             update.delete_column((*parent, "x")).update_column((*parent, "y"), t.LongType())
@@ -602,6 +609,7 @@ def test_packed_transforms_and_vocabularies(catalog):
     buckets = gl.Loader(gl.Buckets(data, "a", 6), None)
     assert flat(batch["a"].values.tolist() for batch in buckets) == [[2, 3, 4]] * 6
     assert data.vocabulary("text") == ["x", "y", "z"]
+    assert data.statistics(["a"])["a"]["max"] == 4
     assert delivered(data.map(lambda rows: {"n": pc.list_value_length(rows["a"])}, reads=["a"])) == {"n": [3] * 6}
 
 
