@@ -27,6 +27,7 @@ __all__ = [
     "PaddedBatch",
     "Ragged",
     "RaggedBatch",
+    "Sampled",
     "Seed",
     "Stack",
     "Stats",
@@ -46,12 +47,13 @@ if TYPE_CHECKING:
     from gpuload.preparing.prepare import prepare
     from gpuload.samples.mix import Mix
     from gpuload.samples.packed import Packed
+    from gpuload.samples.sampled import Sampled
     from gpuload.samples.windows import Windows
     from gpuload.transform.spec import Transform
 else:
     _MODULES = (
         *("columns.batches", "columns.specs", "dataset.dataset", "errors", "loader.loader", "pipeline.stats"),
-        *("preparing.prepare", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
+        *("preparing.prepare", "samples.mix", "samples.packed", "samples.sampled", "samples.windows", "transform.spec"),
     )
 
     def __getattr__(name):

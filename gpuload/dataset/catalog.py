@@ -45,6 +45,7 @@ class Catalog:
     ) -> None:
         self.source, self.runner = source, runner  # `self.source` stays in the user's order
         self.file_choice = file_choice
+        self.index_path = index.path if index else None
         source = sorted(source, key=lambda location: natural_sort_key(location.path))
         self._index_file = index_file = index and IndexFile(index, source, file_choice)
         if not (listing := index_file and index_file.listing()):

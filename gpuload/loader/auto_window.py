@@ -74,7 +74,7 @@ class AutoWindow:
             if source.index.size.samples <= order.window or not (columns := self._clustered_columns(number)):
                 yield {}
                 continue
-            windows = len(EpochOrder(source.index.counts.samples, order, epoch=0).lane(0).span_offsets) - 1
+            windows = len(EpochOrder(source.index.shard_counts, order, epoch=0).lane(0).span_offsets) - 1
             yield {name: weight * ranges.distance(windows) for name, ranges in columns.items()}
 
     def _clustered_columns(self, number: int) -> dict[str, ClassRanges]:

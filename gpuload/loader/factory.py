@@ -29,11 +29,13 @@ from gpuload.pipeline.collate import CollateOptions
 from gpuload.pipeline.prefetch import Pipeline
 from gpuload.pipeline.producer import Job, LoadRunner
 from gpuload.pipeline.stats import StatsRecorder
+from gpuload.plan.drawing import DrawnCounts
 from gpuload.plan.mixing import Phase
 from gpuload.plan.order import Order
 from gpuload.plan.schedule import Chunk, schedule
-from gpuload.plan.sizing import DatasetSize, EpochOrders
+from gpuload.plan.sizing import EpochOrders
 from gpuload.plan.steps import EpochPosition, Stepping, lanes_per_rank
+from gpuload.samples.kind import SampleIndex
 from gpuload.threads import WeakFunction
 
 if TYPE_CHECKING:
@@ -198,7 +200,7 @@ class PipelineFactory:
         def samples_held(windows: int) -> list[int]:
             """For each source, count the samples in so many windows of each of the rank's lanes."""
             return [
-                max(_samples_held(order, source.index.size, windows * lanes) for order, lanes in own)
+                max(_samples_held(order, source.index, windows * lanes) for order, lanes in own)
                 for source, own in zip(sources.used, by_source, strict=True)
             ]
 
@@ -266,6 +268,9 @@ def _default_cache_limit(cache: Cache, device: Device, budget: Budget) -> float:
     return max(0, device.host.free_bytes() / ranks.ranks_here() - (budget.total_bytes if device.on_host else 0)) / 2
 
 
-def _samples_held(order: Order, size: DatasetSize, windows: int) -> int:
+def _samples_held(order: Order, index: SampleIndex, windows: int) -> int:
+    size, window = index.size, order.window
+    if isinstance(index.shard_counts, DrawnCounts):  # its shards are never loaded in slices
+        window = max(window, size.largest_shard)
     lane = -(-size.samples // order.lanes) + 2 * size.largest_shard  # a shard that two lanes share is loaded whole
-    return min(size.samples, windows * min(order.window, lane))
+    return min(size.samples, windows * min(window, lane))

@@ -155,6 +155,7 @@ class Loader:
         """Go on from a saved position.
 
         World size, batch size, workers and device may all have changed, and so may the weights and sources of a Mix.
+        Between two epochs, the data may have gained files.
         """
         self._passes.restore(parse_state(self._factory, state_dict))
 

@@ -8,6 +8,7 @@ from gpuload.columns.outputs import ListOutput, ObjectOutput
 from gpuload.columns.table_info import TableInfo
 from gpuload.dataset.index import UNEVEN, ShardIndex
 from gpuload.decode.spec import DecodeSpec
+from gpuload.plan.drawing import DrawnCounts
 from gpuload.samples.kind import SampleIndex
 from gpuload.transform.chain import TransformChain
 
@@ -20,6 +21,9 @@ class ShardSizes:
         # A shard is loaded whole, however few samples it has, along with what they borrow from the next shards.
         rows_loaded = index.rows.counts * np.maximum(1, index.counts.reach / index.counts.units.clip(1))
         self.nbytes = rows_loaded * self.relative_row_sizes * spec.layout.block_bytes
+        self.nbytes += self._samples * index.kind.extra_sample_bytes
+        if isinstance(drawn := index.shard_counts, DrawnCounts):
+            self._samples = np.maximum(self._samples, drawn.least_room)
 
     def most_bytes(self, samples: int) -> float:
         """Return the most that the blocks of so many samples can take; or the average, if that is close to it."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from gpuload.arrays import Ints
 from gpuload.columns.layout import Layout
 from gpuload.columns.resolve import Columns
 from gpuload.dataset.dataset import Dataset
@@ -17,9 +16,11 @@ from gpuload.decode.spec import DecodeSpec
 from gpuload.errors import DataError, Error, quoted_list
 from gpuload.gather.chunk import GatherFactory
 from gpuload.gather.tables import LoadedWindows
+from gpuload.loader.new_files import tag_files
 from gpuload.loader.options import Options
 from gpuload.loader.progress import TransformMeter
 from gpuload.loader.shard_sizes import ShardSizes
+from gpuload.plan.drawing import ShardCounts
 from gpuload.plan.mix_state import mixture_identity
 from gpuload.plan.mixing import Mixture
 from gpuload.plan.order import Order, ShardSpan
@@ -92,17 +93,20 @@ class Sources:
 
     @property
     def kind(self) -> SampleKind:
-        """The first source's kind of sample. Those of the others differ only in their options."""
-        return self.all[0].index.kind
+        """The first source's kind of sample. Those of the others differ only in their options.
+
+        Plain rows may be mixed with sampled ones. The sampled kind then gathers both.
+        """
+        return min((source.index.kind for source in self.all), key=lambda kind: kind.samples_are_rows)
 
     @property
     def epoch_samples(self) -> int:
         return self.mixture.samples if self.mixture else self.size.samples
 
     @property
-    def shard_counts(self) -> Ints | Mixture:
+    def shard_counts(self) -> ShardCounts | Mixture:
         """The number of samples in each shard, as `schedule` takes it."""
-        return self.mixture or self.all[0].index.counts.samples
+        return self.mixture or self.all[0].index.shard_counts
 
     @property
     def recipes(self) -> list[LoadRecipe]:
@@ -134,6 +138,10 @@ class Sources:
     @functools.cached_property
     def identity(self) -> DataIdentity:
         return mixture_identity(self.mixture) if self.mixture else self.all[0].index.identity
+
+    @functools.cached_property
+    def file_tags(self) -> list[str]:
+        return tag_files(self.all[0].index.rows)
 
     def orders(self, order: Order) -> list[Order]:
         """Return the order of each used source, given the loader's."""
@@ -222,7 +230,8 @@ class _SourceResolver:
         )
         batches = replace(
             batches,
-            block_bytes=blocks.block_bytes * (rows.size.samples * float(index.rereads) / samples),
+            block_bytes=blocks.block_bytes * (rows.size.samples * float(index.rereads) / samples)
+            + kind.extra_sample_bytes,
             decoded_bytes=blocks.decoded_bytes
             * rows.decoded_rows
             / samples,  # filters drop rows after they are decoded

@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gpuload.errors import StateError
 from gpuload.loader.factory import PipelineFactory
+from gpuload.loader.new_files import compare_files, exclude_option
+from gpuload.loader.sources import Sources
 from gpuload.plan.mix_state import dump_mix_state, parse_mix_state
-from gpuload.plan.mixing import Phase
-from gpuload.plan.state import State
+from gpuload.plan.mixing import Mixture, Phase
+from gpuload.plan.state import State, describe_difference, option_for_saved_files, other_data_error
 from gpuload.plan.steps import Milestone
 
 
@@ -17,18 +20,47 @@ class Restored(NamedTuple):
 
 
 def dump_state(factory: PipelineFactory, state: State, phase: Phase | None) -> dict[str, Any]:
-    return dump_mix_state(state, phase) if phase else state.dump(factory.sources.identity)
+    return dump_mix_state(state, phase) if phase else state.dump(factory.sources.identity, factory.sources.file_tags)
 
 
 def parse_state(factory: PipelineFactory, saved: object) -> Restored:
-    sources, options = factory.sources, factory.options.order
-    if not (mixture := sources.mixture):
-        state = State.parse(saved, sources.identity)
-        options.check_agrees(state.order)
-        return Restored(state)
+    mixture = factory.sources.mixture
+    restored = _fit_to_mixture(factory, mixture, saved) if mixture else _fit_to_source(factory.sources, saved)
+    factory.options.order.check_agrees(restored.state.order)
+    return restored
 
-    state, old = parse_mix_state(saved, mixture)
-    options.check_agrees(state.order)
+
+def _fit_to_source(sources: Sources, saved: object) -> Restored:
+    """Between two epochs a position names no row, so the data may have grown."""
+    (state, old, old_tags), data = State.parse(saved), sources.identity
+    if not (difference := describe_difference(old, data)):
+        return Restored(state)
+    option, index = option_for_saved_files(old, data), sources.all[0].index
+    new_files, lost = compare_files(old_tags, sources.file_tags, index.rows.files)
+    if old_tags and new_files and not lost and old.sample_kind == data.sample_kind:
+        place = state.mark.place
+        if state.epoch_is_over:
+            return Restored(state.moved_to(place._replace(position=data.samples)), has_new_data=True)
+        if not place.position:
+            return Restored(state, has_new_data=True)
+        raise StateError(
+            f"The state was saved in the middle of epoch {place.epoch}, and files have been added since: {difference}. "
+            f"To finish that epoch, give the Dataset {option or exclude_option(index.rows.files, new_files)}. A state "
+            "from the end of the epoch then loads with the new files."
+        )
+    if 0 < lost < len(old_tags):
+        difference += f"; {lost} of its files are gone or give other rows"
+    if option:
+        raise other_data_error(difference, f"Give the Dataset {option}")
+    if old.table_version is not None and (old.table_version, old.sample_kind) == (data.table_version, data.sample_kind):
+        # Iceberg renames columns without a new snapshot.
+        advice = "The version is the same, so the table, its columns or the filters differ. Pass the original ones"
+        raise other_data_error(difference, advice)
+    raise other_data_error(difference)
+
+
+def _fit_to_mixture(factory: PipelineFactory, mixture: Mixture, saved: object) -> Restored:
+    (state, old), sources, options = parse_mix_state(saved, mixture), factory.sources, factory.options.order
     place, order = state.mark.place, options.restored(sources.size, state.order, 0).later
     step = factory.stepping().steps_before(place) if state.step is None else state.step  # Version 1 does not have it.
     phase = old.resumed(mixture, order, Milestone(place, step), state.epoch_is_over)

@@ -18,6 +18,7 @@ from gpuload.plan.state import (
     State,
     describe_difference,
     not_a_state_error,
+    option_for_saved_files,
     other_data_error,
     read_extra,
     read_int,
@@ -78,10 +79,11 @@ def parse_mix_state(saved: Any, mixture: Mixture) -> tuple[State, Phase]:
         raise not_a_state_error("its position lies before the last change of its Mix")
     for name, identity in zip(mixture.names, mixture.identities, strict=True):
         if name in phase.sources and (difference := describe_difference(phase.sources[name].identity, identity)):
+            option = option_for_saved_files(phase.sources[name].identity, identity)
+            advice = f"Pass {option} to that source's Dataset" if option else "Give that source its original files"
             raise StateError(
                 f"The state was saved for other data in source {name!r} of the Mix: {difference}. Its position would "
-                "mean other samples here. Give that source its original files, or give it a new name to start it "
-                "from its beginning."
+                f"mean other samples here. {advice}, or give it a new name to start it from its beginning."
             )
     return state, phase
 

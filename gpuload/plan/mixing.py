@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuload.arrays import Ints
+from gpuload.plan.drawing import ShardCounts
 from gpuload.plan.order import Order, Window, hash_key
 from gpuload.plan.source_order import SourceLocator, SourceProgress
 from gpuload.plan.state import DataIdentity
@@ -28,7 +29,7 @@ class Mixture:
 
     names: tuple[str, ...]
     weights: tuple[Fraction, ...]  # These add up to 1.
-    counts: tuple[Ints, ...]  # the number of samples in each shard
+    counts: tuple[ShardCounts, ...]
     samples: int  # in an epoch of the mixture
     identities: tuple[DataIdentity, ...] = ()  # A loader adds these, since they may need footers to be read.
 

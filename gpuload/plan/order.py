@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpuload.arrays import Ints, expand_repeats, offsets_from_sizes
+from gpuload.plan.drawing import DrawnCounts, ShardCounts
 
 Shuffle = bool | Literal["local"]
 MAX_LANES = 1 << 20
@@ -51,6 +52,7 @@ class Window:
     salt: int = 0  # The base of `Seed()`. It is below 2**62, so that a sample's number can be added to it.
     source: int = 0  # the number of its source in a mixture
     skipped: int = 0  # the positions that come before those which this lane takes, if the lanes changed in mid-epoch
+    shard_counts: Ints | None = None  # the number of samples that each shard has in this epoch
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,11 @@ class Lane:
 class EpochOrder:
     """The lanes of one epoch. Each is computed when it is first asked for."""
 
-    def __init__(self, counts: Ints, order: Order, epoch: int, source: int = 0, shift: int = 0) -> None:
+    def __init__(self, counts: ShardCounts, order: Order, epoch: int, source: int = 0, shift: int = 0) -> None:
         """`counts` has the samples in each shard. In a mixture, the mixture's lane l + `shift` reads lane l."""
+        self._least_room = None
+        if isinstance(counts, DrawnCounts):
+            self._least_room, counts = counts.least_room, counts.drawn(hash_key("counts", order.seed, epoch))
         self.order, self._counts, self._epoch, self._source, self._shift = order, counts, epoch, source, shift
         self._salt = hash_key("seed", order.seed, epoch) >> 2
         self._shards = np.flatnonzero(counts)  # Empty shards do not affect the order.
@@ -79,8 +84,13 @@ class EpochOrder:
     def lane(self, lane: int) -> Lane:
         if lane not in self._lanes:
             spans = _slice_shards(*self._shards_in_lane(lane), counts=self._counts, window=self.order.window)
-            offsets = offsets_from_sizes(spans[:, 4] - spans[:, 3])  # stop - start
-            span_offsets = _group_into_windows(offsets, self.order.window)
+            sizes = spans[:, 4] - spans[:, 3]  # stop - start
+            offsets = room = offsets_from_sizes(sizes)
+            if self._least_room is not None:
+                shards = spans[:, 0]
+                least = np.minimum(self._least_room[shards] * sizes // self._counts[shards], self.order.window)
+                room = offsets_from_sizes(np.maximum(sizes, least))
+            span_offsets = _group_into_windows(room, self.order.window)
             self._lanes[lane] = Lane(spans, span_offsets, sample_offsets=offsets[span_offsets].tolist())
         return self._lanes[lane]
 
@@ -97,6 +107,7 @@ class EpochOrder:
             spans=[ShardSpan(*span) for span in spans],
             salt=self._salt,
             source=self._source,
+            shard_counts=self._counts,
         )
 
     def _shards_in_lane(self, lane: int) -> tuple[Ints, Ints, Ints]:
@@ -124,7 +135,7 @@ class EpochOrder:
         )
 
 
-def shrink_unshuffled_window(order: Order, counts: Ints, load_samples: int) -> Order:
+def shrink_unshuffled_window(order: Order, counts: ShardCounts, load_samples: int) -> Order:
     """Without a shuffle, use small windows. They do not affect the order, and are ready sooner."""
     if order.shuffle:
         return order

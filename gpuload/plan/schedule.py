@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuload.arrays import Ints
 from gpuload.errors import OptionError
+from gpuload.plan.drawing import ShardCounts
 from gpuload.plan.locator import WindowLocator
 from gpuload.plan.mixing import Mixture, MixtureLocator, Phase
 from gpuload.plan.order import EpochOrder, Window, shrink_unshuffled_window
@@ -32,7 +33,7 @@ class Chunk:
 
 
 def schedule(
-    source: Ints | Mixture,
+    source: ShardCounts | Mixture,
     orders: EpochOrders,
     stepping: Stepping,
     rank: int,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuload.arrays import Ints, expand_repeats, offsets_from_sizes
+from gpuload.plan.drawing import ShardCounts
 from gpuload.plan.locator import WindowLocator
 from gpuload.plan.order import EpochOrder, Order, Window, shrink_unshuffled_window
 from gpuload.plan.steps import Runs
@@ -107,7 +108,9 @@ class SourceProgress(NamedTuple):
 class SourceLocator:
     """Does for runs of a source's endless sequence what WindowLocator does for runs of one epoch."""
 
-    def __init__(self, source: int, counts: Ints, order: Order, progress: SourceProgress, load_samples: int) -> None:
+    def __init__(
+        self, source: int, counts: ShardCounts, order: Order, progress: SourceProgress, load_samples: int
+    ) -> None:
         self._source, self._counts, self._order, self._progress = source, counts, order, progress
         self._size, self._load_samples = int(counts.sum()), load_samples
         # An epoch is known here by its index in the sequence. These are the starts up to that of the first whole one.

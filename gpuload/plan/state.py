@@ -6,7 +6,7 @@ reordering the fields of a class does not change what is stored.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -36,11 +36,15 @@ class DataIdentity(NamedTuple):
     samples: int
     names: str  # a digest of the relative paths
     sample_kind: str = ""  # how samples are made; empty if they are rows
+    # The options of a Dataset that would list the same files again.
+    table_version: int | None = None
+    index_path: str | None = None
 
     def dump(self) -> dict[str, Any]:
         """Write all the fields but the fingerprint."""
         saved = {"files": self.files, "samples": self.samples, "names": self.names, "contents": self.contents}
-        return saved | {"form": self.sample_kind} if self.sample_kind else saved
+        optional = {"form": self.sample_kind or None, "table_version": self.table_version, "index": self.index_path}
+        return saved | {key: value for key, value in optional.items() if value is not None}
 
     @classmethod
     def read(cls, fingerprint: Any, saved: Any) -> "DataIdentity":
@@ -51,6 +55,8 @@ class DataIdentity(NamedTuple):
             samples=saved.get("samples"),
             names=saved.get("names"),
             sample_kind=saved.get("form", ""),
+            table_version=saved.get("table_version"),
+            index_path=saved.get("index"),
         )
 
 
@@ -67,9 +73,10 @@ class State:
     def moved_to(self, place: EpochPosition) -> "State":
         return replace(self, mark=self.mark._replace(place=place))
 
-    def dump(self, data: DataIdentity) -> dict[str, Any]:
+    def dump(self, data: DataIdentity, file_tags: Sequence[str]) -> dict[str, Any]:
         """Write the stored format."""
-        return self.dump_with(_PLAIN_VERSION, data.fingerprint, data.dump(), data.samples)
+        extra = data.dump() | {"tags": " ".join(file_tags)}
+        return self.dump_with(_PLAIN_VERSION, data.fingerprint, extra, data.samples)
 
     def dump_with(self, version: int, fingerprint: str, extra: dict[str, Any], samples: int) -> dict[str, Any]:
         """`extra` describes the data, which has so many `samples` in an epoch."""
@@ -91,14 +98,13 @@ class State:
         }
 
     @classmethod
-    def parse(cls, saved: Any, data: DataIdentity) -> "State":
-        """Read the stored format. Raise StateError if `saved` is not a state, or belongs to other data."""
+    def parse(cls, saved: Any) -> tuple["State", DataIdentity, list[str]]:
+        """Read what `dump` has written. Release 0.1.0 wrote no tags."""
         extra = read_extra(saved)
         if saved["version"] == MIX_VERSION:
-            raise other_data_error(f"its samples were a Mix, and these are {data.sample_kind or 'rows'!r}")
-        if difference := describe_difference(DataIdentity.read(saved["fingerprint"], extra), data):
-            raise other_data_error(difference)
-        return cls.read(saved, extra, data.samples)
+            raise StateError("The state was saved for a Mix, and this loader has one source. Load it into a Mix.")
+        state = cls.read(saved, extra, read_int(extra, "samples", 1))
+        return state, DataIdentity.read(saved["fingerprint"], extra), str(extra.get("tags", "")).split()
 
     @classmethod
     def read(cls, saved: Mapping[str, Any], extra: Mapping[str, Any], samples: int) -> "State":
@@ -148,11 +154,20 @@ def not_a_state_error(why: str) -> StateError:
     return StateError(f"This is not a loader's state: {why}. Pass what Loader.state_dict() returned, unchanged.")
 
 
-def other_data_error(difference: str) -> StateError:
+def other_data_error(difference: str, advice: str = "Load it over the original files") -> StateError:
     return StateError(
-        f"The state was saved for other data: {difference}. Its position would mean other rows here. Load it over "
-        "the original files, or start an epoch on this data with set_epoch()."
+        f"The state was saved for other data: {difference}. Its position would mean other rows here. {advice}, or "
+        "start an epoch on this data with set_epoch()."
     )
+
+
+def option_for_saved_files(saved: DataIdentity, data: DataIdentity) -> str | None:
+    """Spell the option of a Dataset that lists the files which a state was saved for, if there is one."""
+    if saved.sample_kind != data.sample_kind:
+        return None
+    if saved.table_version not in (None, data.table_version):
+        return f"version={saved.table_version!r}"
+    return f"index={saved.index_path!r}" if saved.index_path not in (None, data.index_path) else None
 
 
 def describe_difference(saved: DataIdentity, data: DataIdentity) -> str | None:

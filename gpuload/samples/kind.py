@@ -26,6 +26,7 @@ from gpuload.digests import json_digest
 from gpuload.errors import OptionError
 from gpuload.gather.chunk import GatherFactory
 from gpuload.gather.tables import LoadedWindows
+from gpuload.plan.drawing import ShardCounts
 from gpuload.plan.order import ShardSpan
 from gpuload.plan.sizing import DatasetSize
 from gpuload.plan.state import DataIdentity
@@ -57,6 +58,7 @@ class SampleKind(ABC):
     delivers_columns: ClassVar[bool] = True  # False if batches hold only the kind's own outputs
     samples_are_rows: ClassVar[bool] = False  # whether sample i is row i of a block, so rows can be carried over
     too_short_hint: ClassVar[str] = "Lower length."  # what to do when the data has no sample
+    extra_sample_bytes: ClassVar[int] = 0  # that are held for each sample of a window, beside its blocks
 
     # What identifies it
 
@@ -87,6 +89,10 @@ class SampleKind(ABC):
     def counted_columns(self) -> set[str]:
         """Name the columns that counting reads. The counts depend on the transforms that give them."""
         return set()
+
+    def shard_counts(self, counts: SampleCounts) -> ShardCounts:
+        """Return the counts that the plan works with. Override this only if they differ between epochs."""
+        return counts.samples
 
     def counted_lists(self) -> ColumnPath | None:
         """Name a column whose lists were counted, so that the loader's own transform must keep their lengths."""
@@ -138,6 +144,10 @@ class SampleIndex:
         return self.dataset._index
 
     @functools.cached_property
+    def shard_counts(self) -> ShardCounts:
+        return self.kind.shard_counts(self.counts)
+
+    @functools.cached_property
     def rereads(self) -> Fraction:
         """The units that an epoch loads, with those that shards borrow from the next, over the units that there are."""
         loaded = np.maximum(self.counts.units, self.counts.reach)[self.counts.samples > 0]
@@ -146,11 +156,13 @@ class SampleIndex:
     @functools.cached_property
     def size(self) -> DatasetSize:
         samples, nbytes = self.counts.samples, int(self.rows.decoded_bytes * self.rereads)
+        nbytes += int(samples.sum()) * self.kind.extra_sample_bytes
         return DatasetSize(int(samples.sum()), int(np.count_nonzero(samples)), int(samples.max(initial=0)), nbytes)
 
     @functools.cached_property
     def identity(self) -> DataIdentity:
-        rows = self.rows.identity
+        dataset = self.dataset
+        rows = self.rows.identity._replace(table_version=dataset.version, index_path=dataset._catalog.index_path)
         if not (key := self.kind.key()):
             return rows
         fingerprint = json_digest([rows.fingerprint, key, self.counts.samples.tolist()])

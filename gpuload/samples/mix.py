@@ -23,8 +23,9 @@ class Mix:
     state of one with other weights or sources. Each source then goes on where the one of its name was.
 
     Args:
-        sources: a dict from name to `(source, weight)`. The sources are all data sets, all `Packed` or all `Windows`,
-            and give the same columns. A weight is a share of the samples; they need not add up to 1.
+        sources: a dict from name to `(source, weight)`. The sources are of one kind, such as all `Packed`, or all data
+            sets and `Sampled`. They give the same columns.
+            A weight is a share of the samples; they need not add up to 1.
         samples: in an epoch of the mixture. By default, the sum of the sizes of the sources that have weight.
         source_column: the name of an output that gives each sample's source, as its place in `names`.
     """
@@ -64,7 +65,7 @@ class Mix:
         self._mixture = Mixture(
             names=tuple(sources),
             weights=tuple(weight / sum(weights) for weight in weights),
-            counts=tuple(index.counts.samples for index in indexes),
+            counts=tuple(index.shard_counts for index in indexes),
             samples=samples
             or sum(index.size.samples for index, weight in zip(indexes, weights, strict=True) if weight),
         )

@@ -144,7 +144,7 @@ def test_a_resume_reads_only_the_windows_that_it_lands_in(tmp_path, loads):
     ],
 )
 def test_a_state_from_other_data_says_what_changed(tmp_path, files, message):
-    state = gl.Loader(write_shards(tmp_path / "a", [5, 5], [5]), 2).state_dict()
+    state = state_after(write_shards(tmp_path / "a", [5, 5], [5]), 1)
     other = write_shards(tmp_path / "b", *files)
     if message == "other names":
         (other / "part-1.parquet").rename(other / "part-2.parquet")

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import math
 from fractions import Fraction
 
 M32, M64 = 2**32 - 1, 2**64 - 1
@@ -12,14 +13,15 @@ def key(*words):
     return int.from_bytes(hashlib.blake2b(" ".join(map(str, words)).encode(), digest_size=8).digest(), "little")
 
 
-def shuffled(items, key):
-    def splitmix(i):
-        x = (i * 0x9E3779B97F4A7C15 + key) & M64
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & M64
-        x = (x ^ x >> 27) * 0x94D049BB133111EB & M64
-        return x ^ x >> 31
+def splitmix(i, key):
+    x = (i * 0x9E3779B97F4A7C15 + key) & M64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & M64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & M64
+    return x ^ x >> 31
 
-    return [items[i] for i in sorted(range(len(items)), key=splitmix)]
+
+def shuffled(items, key):
+    return [items[i] for i in sorted(range(len(items)), key=lambda i: splitmix(i, key))]
 
 
 def permute(x, size, key):
@@ -39,30 +41,32 @@ def permute(x, size, key):
             return x
 
 
-def windows(slices, limit):
+def windows(slices, sizes, limit):
+    """Each slice is a list of samples, and has its size in `sizes`."""
+
     def fewest(rest):
         count, room = 0, 0
-        for rows in rest:
-            count, room = (count, room) if len(rows) <= room else (count + 1, limit)
-            room -= len(rows)
+        for size in rest:
+            count, room = (count, room) if size <= room else (count + 1, limit)
+            room -= size
         return count
 
     while slices:
-        sizes = list(itertools.accumulate(map(len, slices), initial=0))
-        left = fewest(slices)
-        allowed = [n for n in range(1, len(sizes)) if sizes[n] <= limit and fewest(slices[n:]) < left]
-        cut = min(allowed, key=lambda n: (abs(sizes[n] - sizes[-1] // left), -n))
+        ends = list(itertools.accumulate(sizes, initial=0))
+        left = fewest(sizes)
+        allowed = [n for n in range(1, len(ends)) if ends[n] <= limit and fewest(sizes[n:]) < left]
+        cut = min(allowed, key=lambda n: (abs(ends[n] - ends[-1] // left), -n))
         yield [sample for rows in slices[:cut] for sample in rows]
-        slices = slices[cut:]
+        slices, sizes = slices[cut:], sizes[cut:]
 
 
-def epoch_order(counts, shuffle, seed, epoch, lanes, window, shift=0):
+def epoch_order(counts, shuffle, seed, epoch, lanes, window, shift=0, least_room=None):
     numbers = itertools.count()
     shards = []  # each a list of (sample, shard, slice)
-    for shard, count in enumerate(filter(None, counts)):
-        slices = -(-count // window)
-        sizes = [count // slices + (nth < count % slices) for nth in range(slices)]
-        shards.append([(next(numbers), shard, nth) for nth, size in enumerate(sizes) for _ in range(size)])
+    for shard, count in enumerate(counts):
+        if slices := -(-count // window):
+            sizes = [count // slices + (nth < count % slices) for nth in range(slices)]
+            shards.append([(next(numbers), shard, nth) for nth, size in enumerate(sizes) for _ in range(size)])
     if shuffle:
         shards = shuffled(shards, key("shards", seed) if shuffle == "local" else key("shards", seed, epoch))
     run, total, order = itertools.chain(*shards), sum(counts), {}
@@ -71,12 +75,49 @@ def epoch_order(counts, shuffle, seed, epoch, lanes, window, shift=0):
         parts = [list(part) for _, part in itertools.groupby(own, lambda row: row[1])]
         if shuffle == "local":
             parts = shuffled(parts, key("lane", seed, epoch, lane))
-        slices = [[row[0] for row in rows] for part in parts for _, rows in itertools.groupby(part, lambda r: r[2])]
+        slices = [list(rows) for part in parts for _, rows in itertools.groupby(part, lambda row: row[2])]
+        sizes = list(map(len, slices))
+        for number, shard in enumerate(rows[0][1] for rows in slices) if least_room else ():
+            sizes[number] = max(sizes[number], min(window, least_room[shard] * sizes[number] // counts[shard]))
         order[lane] = []
-        for number, held in enumerate(windows(slices, window)):
+        for number, held in enumerate(windows([[row[0] for row in rows] for rows in slices], sizes, window)):
             mix = key("window", seed, epoch, lane, number)
             order[lane] += [held[permute(i, len(held), mix) if shuffle else i] for i in range(len(held))]
     return [order[p % lanes][p // lanes] for p in range(total)]
+
+
+def round_at_random(rates, total, key):
+    """Round each rate up or down, so that they add up to `total`. This is ordered pivotal sampling."""
+    times, first = [math.floor(rate) for rate in rates], splitmix(len(rates), key) % len(rates)
+    holder, held = first, 0
+    for item in [*range(first, len(rates)), *range(first)]:
+        chance, fraction = Fraction(splitmix(item, key) >> 33, 2**31), rates[item] % 1
+        held += fraction
+        if held < 1:  # One of the two takes both fractions.
+            holder = item if chance * held < fraction else holder
+        else:  # One of the two is drawn, and the other holds what is left.
+            drawn, holder = (holder, item) if chance * (2 - held) < 1 - fraction else (item, holder)
+            times[drawn], held = times[drawn] + 1, held - 1
+    times[holder] += total - sum(times)
+    return times
+
+
+def sampled_order(rates, shuffle, seed, epoch, lanes, window):
+    """The rows of one epoch of a Sampled. `rates` has a list for each shard, with the rate of each of its rows."""
+    rates = [[Fraction(math.ceil(rate * 2**31), 2**31) for rate in shard] for shard in rates]
+    sums = list(map(sum, rates))
+    total = math.floor(sum(sums) + Fraction(1, 2))
+    if any(0 < sum(rate % 1 for rate in shard) < 1 for shard in rates):
+        total = max(total, sum(map(math.floor, sums)) + 1)
+    counts, rows, first = round_at_random(sums, total, key("counts", seed, epoch)), [], 0
+    for shard, count in zip(rates, counts, strict=True):
+        if count:
+            times = round_at_random(shard, count, key("rows", key("seed", seed, epoch) >> 2, first))
+            rows += [first + row for row, own in enumerate(times) for _ in range(own)]
+        first += len(shard)
+    loaded = sum(len(shard) for shard, count in zip(rates, round_at_random(sums, total, 0), strict=True) if count)
+    least_room = [len(shard) * total // loaded for shard in rates]
+    return [rows[n] for n in epoch_order(counts, shuffle, seed, epoch, lanes, window, least_room=least_room)]
 
 
 @functools.cache

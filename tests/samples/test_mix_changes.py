@@ -232,7 +232,7 @@ def test_a_source_with_other_data_is_refused_even_if_it_was_removed_in_between(m
 
 
 def test_the_states_of_a_mix_and_of_a_data_set_are_not_taken_for_each_other(mix, datasets):
-    with refused(ValueError, "its samples were a Mix, and these are 'rows'"):
+    with refused(ValueError, "saved for a Mix, and this loader has one source"):
         resumed(datasets["a"], gl.Loader(mix(a=1), 4).state_dict())
     with refused(ValueError, r"its samples were 'rows', and these are 'Mix\(a: rows x 1\)'. Its position"):
         resumed(mix(a=1), gl.Loader(datasets["a"], 4).state_dict())
