@@ -20,6 +20,7 @@ from gpuload.loader.new_files import tag_files
 from gpuload.loader.options import Options
 from gpuload.loader.progress import TransformMeter
 from gpuload.loader.shard_sizes import ShardSizes
+from gpuload.pipeline.model_inputs import transformers_inputs
 from gpuload.plan.drawing import ShardCounts
 from gpuload.plan.mix_state import mixture_identity
 from gpuload.plan.mixing import Mixture
@@ -98,6 +99,10 @@ class Sources:
         Plain rows may be mixed with sampled ones. The sampled kind then gathers both.
         """
         return min((source.index.kind for source in self.all), key=lambda kind: kind.samples_are_rows)
+
+    @property
+    def can_halve(self) -> bool:
+        return all(source.index.kind.can_halve(source.index.counts) for source in self.used)
 
     @property
     def epoch_samples(self) -> int:
@@ -201,6 +206,7 @@ class _SourceResolver:
 
     def resolve(self, number: int, columns: Columns | None) -> ResolvedSource:
         index, kind, options = self._indexes[number], self._indexes[number].kind, self._options
+        options.check_batch_size(kind.samples_are_batches)
         index.dataset._upgrade_index()
         rows, samples = index.rows, index.size.samples
         if not rows.size.samples:
@@ -226,6 +232,7 @@ class _SourceResolver:
                 is_transformed=bool(options.transform) or any(one.dataset._transforms for one in self._indexes),
                 source_column=self._source_column,
                 sources=self._indexes,
+                is_for_transformers=options.collate is transformers_inputs,
             )
         )
         batches = replace(

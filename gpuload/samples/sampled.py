@@ -61,6 +61,7 @@ class SampledKind(SampleKind):
 
     rate: RateSpec
 
+    may_shuffle_rows = True
     extra_sample_bytes = 8  # its place in the list of drawn rows
     too_short_hint = "Every row has the rate 0."
 

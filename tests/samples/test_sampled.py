@@ -13,6 +13,7 @@ import pytest
 
 import gpuload as gl
 from gpuload.samples.sampled_rates import RateSpec
+from tests.loader.test_auto_window import SORTED, write_large
 from tests.plan import reference
 from tests.samples.checks import NUMBER, QUIET, any_order, check_resumes, real, write_randomly
 from tests.support import flat, ids, ranks, refused, write, write_shards
@@ -202,6 +203,12 @@ def test_rates_that_change_after_counting_are_an_error(data):
     rate[0] = 2
     with refused(ValueError, "The rates in row group 0 .* are not those that were counted"):
         list(gl.Loader(source, 5))
+
+
+def test_a_label_that_the_default_window_cannot_mix_is_refused_as_it_is_for_plain_rows(tmp_path):
+    source = gl.Sampled(write_large(tmp_path / "a.parquet", {"label": SORTED}), 0.5)
+    with refused(ValueError, "stored in order of the label(.|\n)*gpuload prepare"):
+        next(iter(gl.Loader(source, 10, columns=["label"], shuffle=True)))
 
 
 def test_bad_arguments_are_refused(tmp_path):
