@@ -48,6 +48,7 @@ class Catalog:
     ) -> None:
         self.source, self.runner = locations_of(source, access), runner  # `self.source` stays in the user's order
         self.file_choice = file_choice
+        self.index_path = index.path if index else None
         locations = sorted(self.source, key=lambda location: natural_sort_key(location.path))
         self._index_file = index_file = index and IndexFile(index, locations, file_choice, access)
         self._snapshot: Any = None  # of an Iceberg table, if this process has read its metadata

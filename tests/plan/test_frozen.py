@@ -149,3 +149,10 @@ def test_a_state_of_one_partition_means_the_same_batches():
     loader = gl.Loader(FROZEN / "kinds", 2, columns=["id"])
     loader.load_state_dict(saved["state"])
     assert ids(loader) == saved["rest"]
+
+
+def test_the_tags_of_a_state_still_find_its_file_among_new_ones():
+    saved = json.loads((FROZEN / "tags-v1.json").read_text())
+    loader = gl.Loader(FROZEN / "data", 4, columns=["id"])
+    loader.load_state_dict(saved["state"])
+    assert ids(loader) == saved["next_epoch"]
