@@ -22,7 +22,7 @@ def tag_files(index: ShardIndex) -> list[str]:
     """
     by_file = zip(index.files, index.by_file(index.counts), index.by_file(index.digests), strict=True)
     digests = (
-        json_digest([file.path.rpartition("/")[2], sorted(file.partition), file.size, file.content_digest, *rows])
+        json_digest([file.path.rpartition("/")[2], _partition_of(file), file.size, file.content_digest, *rows])
         for file, *rows in by_file
     )
     return [base64.urlsafe_b64encode(bytes.fromhex(digest)[:_TAG_BYTES]).decode() for digest in digests]
@@ -47,6 +47,11 @@ def exclude_option(files: Sequence[File], new_files: Sequence[File]) -> str:
         for file in new_files
     )
     return f"exclude=[{quoted_list(patterns, _MOST_EXCLUDED)}]"
+
+
+def _partition_of(file: File) -> Sequence[object]:
+    """A table with a column mapping may rename or drop its keys, and its files never change their partitions."""
+    return [] if file.column_mapping else sorted(file.partition)
 
 
 def _folders_of(file: File) -> Iterator[str]:

@@ -596,6 +596,25 @@ def test_a_state_outlasts_a_rename_but_not_a_name_that_changes_its_meaning(table
     assert resumed(state, version=version) == rest
 
 
+def test_a_state_of_a_table_that_has_grown_and_renamed_its_partition_key(events):
+    def loader(**options):
+        return gl.Loader(gl.Dataset(events, **options), 4, columns=["id"], shuffle=True)
+
+    running, version = loader(), gl.Dataset(events).version
+    next(batches := iter(running))
+    middle, rest, end = running.state_dict(), ids(batches), running.state_dict()
+    with events.update_schema() as update:
+        update.rename_column("country", "region")
+    append(events, {"id": range(48, 52), "at": [None] * 4, "user": [1] * 4, "region": ["FR"] * 4})
+
+    (grown := loader()).load_state_dict(end)
+    assert sorted(flat(ids(grown))) == list(range(52))
+    with refused(ValueError, f"give the Dataset version={version}"):
+        loader().load_state_dict(middle)
+    (pinned := loader(version=version)).load_state_dict(middle)
+    assert ids(pinned) == rest
+
+
 def test_packed_transforms_and_vocabularies(catalog):
     table = create(catalog, pa.schema({"a": pa.list_(pa.int32()), "b": pa.list_(pa.int32()), "word": pa.string()}))
     append(table, {"a": [[1]] * 6, "b": [[2, 3, 4]] * 6, "word": list("xyxzxy")})
