@@ -1,7 +1,7 @@
 """Finding the lengths of list columns: in files when samples are counted, and in blocks when they are loaded."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from gpuload.columns import arrow_types
 from gpuload.columns.paths import ColumnPath, format_column
 from gpuload.dataset.reading import ShardReader
 from gpuload.decode.blocks import Block
+from gpuload.decode.context import LoadContext
+from gpuload.decode.load import Load, LoadedSlice, SampleSlice
 from gpuload.errors import DataError
 from gpuload.parquet.footer import Footer
 from gpuload.parquet.slices import ShardSlice
@@ -31,6 +33,18 @@ def read_lengths(paths: Sequence[ColumnPath], reader: ShardReader, shard: ShardS
 def lengths_in_blocks(blocks: Sequence[Block], numbers: Sequence[int]) -> Ints:
     """Like `read_lengths`, for the list outputs with these numbers."""
     return np.concatenate([np.diff([offsets_in(block, number) for number in numbers]) for block in blocks], axis=1)
+
+
+def checking_lengths(load: Load, numbers: Sequence[int], check: Callable[[Ints, ShardSlice, int], None]) -> Load:
+    """Make a load that calls `check` for each block, with the lengths of these outputs, its shard and its first row."""
+
+    def checked_load(slices: Sequence[SampleSlice], context: LoadContext) -> list[LoadedSlice]:
+        loaded = load(slices, context)
+        for block in (block for one in loaded for block in one.blocks):
+            check(lengths_in_blocks([block], numbers), block.shard_slice, block.first)
+        return loaded
+
+    return checked_load
 
 
 def offsets_in(block: Block, number: int) -> Ints:

@@ -1,5 +1,6 @@
 """What a packed sequence holds, whichever way its documents were chosen: its outputs, and the blocks behind them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -14,11 +15,10 @@ from gpuload.columns.paths import ColumnPath
 from gpuload.columns.resolve import Columns, columns_as_dict, resolve
 from gpuload.columns.specs import Index, Ragged, Seed
 from gpuload.columns.table_info import TableInfo
-from gpuload.decode.context import LoadContext
-from gpuload.decode.load import Load, LoadedSlice, SampleSlice
-from gpuload.errors import ColumnError, OptionError, OptionTypeError, quoted_list
+from gpuload.decode.load import Load
+from gpuload.errors import ColumnError, DataError, OptionError, OptionTypeError, quoted_list
 from gpuload.samples.kind import OutputRequest
-from gpuload.samples.list_lengths import check_aligned, lengths_in_blocks
+from gpuload.samples.list_lengths import check_aligned, checking_lengths
 from gpuload.samples.packed_columns import PackedColumn, stored_dtypes
 
 # The outputs that `transformers_inputs` needs, by the option of Packed that makes each.
@@ -84,11 +84,15 @@ class SequenceFormat:
 
     def layouts(self, request: OutputRequest, formats: Sequence[Self]) -> tuple[Layout, Layout]:
         """`formats` are those of the request's sources."""
+        _check_same_columns(formats)
         own = (self.with_outputs(**BOUNDARY_NAMES) if request.is_for_transformers else self).outputs
         source_outputs = request.source_outputs([output.key[0] for output in own])
         stored_dtypes(request.info.schema, self.paths)  # a transform may have changed them
         # Blocks hold int64 tokens as int32 where that is safe, which leaves half the memory to fill.
-        dtypes = ["int32" if _fits_int32(column.path, request, formats) else column.dtype for column in self.columns]
+        dtypes = [
+            "int32" if _fits_int32(number, request, formats) else column.dtype
+            for number, column in enumerate(self.columns)
+        ]
         specs = {one.name: Ragged(one.path, dtype=dtype) for one, dtype in zip(self.columns, dtypes, strict=True)}
         outputs = [*(replace(output, block_dtype=dtypes[output.column]) for output in own), *source_outputs]
         no_columns = TableInfo(pa.schema([]), {}, {}, {})
@@ -97,15 +101,9 @@ class SequenceFormat:
 
     def checking_alignment(self, load: Load) -> Load:
         """Counting may have seen only the columns' totals, so each load checks its rows."""
-
-        def checked_load(slices: Sequence[SampleSlice], context: LoadContext) -> list[LoadedSlice]:
-            loaded = load(slices, context)
-            for block in (block for one in loaded for block in one.blocks):
-                lengths = lengths_in_blocks([block], range(len(self.columns)))
-                check_aligned(self.paths, lengths, block.shard_slice, block.first)
-            return loaded
-
-        return checked_load if len(self.columns) > 1 else load
+        if len(self.columns) == 1:
+            return load
+        return checking_lengths(load, range(len(self.columns)), functools.partial(check_aligned, self.paths))
 
     def _check_renames(self, columns: Columns | None, outputs: Sequence[Output]) -> Any:
         """A Packed gives only its own outputs, so `columns` can do no more than rename them."""
@@ -126,15 +124,23 @@ class SequenceFormat:
         return specs
 
 
-def _fits_int32(path: ColumnPath, request: OutputRequest, formats: Sequence[SequenceFormat]) -> bool:
+def _check_same_columns(formats: Sequence[SequenceFormat]) -> None:
+    """One gather serves all the sources of a Mix, and it finds a column in a block by its number."""
+    for format in formats:
+        if format.paths != formats[0].paths:
+            ours, theirs = ([column.name for column in one.columns] for one in (formats[0], format))
+            raise DataError(
+                f"The sources of a Mix must pack the same columns in the same order, but one has {ours} and another "
+                f"{theirs}. Give each Packed the same list. Dataset.map can rename or add a column."
+            )
+
+
+def _fits_int32(number: int, request: OutputRequest, formats: Sequence[SequenceFormat]) -> bool:
     """Whether every source delivers this column as int64, though all its values would fit int32."""
     if request.is_transformed:
         return False
     for index, format in zip(request.sources, formats, strict=True):
-        if path not in format.paths:
-            return False
-        column = format.columns[number := format.paths.index(path)]
-        stored = stored_dtypes(index.rows.info.schema, format.paths)[number]
+        column, stored = format.columns[number], stored_dtypes(index.rows.info.schema, format.paths)[number]
         extras = [value for value in (column.bos, column.eos, column.pad, request.fill) if value is not None]
         is_narrow = stored in INTEGERS and np.can_cast(stored, np.int32)
         if column.dtype != "int64" or not is_narrow or any(to_storage(value, "int32") is None for value in extras):

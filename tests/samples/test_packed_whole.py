@@ -167,6 +167,14 @@ def test_a_map_that_changes_its_lengths_is_caught(path):
         list(gl.Loader(source, 1))
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_sources_that_pack_their_columns_in_other_orders_are_not_mixed_up(path, whole):
+    names = ["input_ids", "labels"]
+    sources = {own[0]: (gl.Packed(path, own, 4, whole=whole), 1) for own in (names, names[::-1])}
+    with refused(ValueError, r"same columns in the same order, but one has \['input_ids', 'labels'\] and another"):
+        gl.Loader(gl.Mix(sources), 2, columns=names)
+
+
 def test_each_source_of_a_mix_has_its_own_padding(path):
     sources = {str(pad): (gl.Packed(path, "input_ids", 11, whole=True, pad=pad), 1) for pad in (-1, -(2**40))}
     (batch,) = gl.Loader(gl.Mix(sources, source_column="source"), 2)
