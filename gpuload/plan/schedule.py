@@ -30,9 +30,7 @@ class Chunk:
     windows: list[Window]
     runs: Ints  # the index kernel's table
     interleaving: Interleaving | None = None  # Only a mixture has one.
-    half: int | None = (
-        None  # If the chunk is one sample that two ranks share, this is 0 on one of them and 1 on the other.
-    )
+    half: int | None = None  # 0 on one rank and 1 on another, if the chunk is one sample that they share
 
 
 def schedule(

@@ -28,6 +28,7 @@ from gpuload.gather.tables import LoadedWindows
 from gpuload.parquet.slices import ShardSlice
 from gpuload.samples.buckets_gather import BucketsGather
 from gpuload.samples.kind import OutputRequest, SampleIndex, SampleSource
+from gpuload.samples.list_lengths import checking_lengths
 from gpuload.samples.pooled import Arrangement, PooledKind, Tally, check_pool_tokens, padding_share
 from gpuload.samples.pooled_load import PooledBlocks, PooledLoad
 from gpuload.storage.listing import Paths
@@ -47,7 +48,8 @@ class Buckets(SampleSource):
         column: of lists. With a list of columns, a row's length is that of its longest, and each is within the budget.
         max_tokens: the limit on a batch's rows times its width.
         multiple_of: round the widths up to a multiple of this.
-        max_length: cut longer lists to this length. Without it, a row that exceeds `max_tokens` is an error.
+        max_length: cut the column's lists to this length, and with them any others that are as long, such as labels.
+            Without it, a row that exceeds `max_tokens` is an error.
         max_rows: a limit on the rows of a batch.
         pool_tokens: rows are sorted by length within pools of at least this many tokens.
     """
@@ -146,10 +148,12 @@ class BucketsKind(PooledKind):
         return self._list_outputs(spec.layout)
 
     def layouts(self, request: OutputRequest) -> tuple[Layout, Layout]:
-        blocks = request.row_layout()
+        blocks, specs = request.row_layout(), {} if request.columns is None else columns_as_dict(request.columns)
         self._list_outputs(blocks)
-        specs = {} if request.columns is None else columns_as_dict(request.columns)
-        outputs = tuple(self._padded(output, specs.get(output.key[0])) for output in blocks.outputs)
+        as_asked = tuple(_padded_by_default(output, specs.get(output.key[0])) for output in blocks.outputs)
+        blocks = replace(blocks, outputs=as_asked)
+        outputs = tuple(map(self._padded, blocks.outputs))
+        self._check_cut_on_one_side(blocks)
         # Rows of similar lengths have next to no padding.
         unpadded = (replace(one, padding=None) if isinstance(one, ListOutput) else one for one in outputs)
         sizes = Layout.of(tuple(unpadded), request.info)
@@ -157,7 +161,12 @@ class BucketsKind(PooledKind):
         return blocks, replace(sizes, outputs=outputs, batch_bytes=sizes.batch_bytes * rows)
 
     def make_load(self, decoders: DecoderChain) -> Load:
-        return PooledLoad(self, decoders)
+        load, blocks = PooledLoad(self, decoders), decoders.spec.layout
+        cut = self._cut_by_default(blocks)
+        if not (others := {number: output for number, output in cut.items() if output.column.path not in self.columns}):
+            return load
+        check = functools.partial(self._check_cuts, list(others.values()))
+        return checking_lengths(load, [*self._list_outputs(blocks), *others], check)
 
     def prepare_gather(self, loaded: LoadedWindows, kinds: Sequence[Self]) -> GatherFactory:
         return functools.partial(BucketsGather, PooledBlocks(loaded))
@@ -173,29 +182,67 @@ class BucketsKind(PooledKind):
         if missing := [path for path in self.columns if path not in numbers]:
             raise ColumnError(
                 f"The Buckets go by the lengths of column {format_column(missing[0])}, so columns must deliver it as "
-                "lists: by its bare name, or in Padded or Ragged. Lists of strings need Category or Hashed."
+                "lists: by its bare name, or in Padded or Ragged. Lists of a fixed size need Padded, and lists of "
+                "strings need Category or Hashed."
             )
         return [numbers[path] for path in self.columns]
 
-    def _padded(self, output: Output, spec: object) -> Output:
+    def _leaves_width_open(self, own: Padding) -> bool:
+        return not own.length and own.max_length in (None, self.max_length) and own.multiple_of in (1, self.multiple_of)
+
+    def _padded(self, output: Output) -> Output:
         """Pad a list by the options of the Buckets, so that columns with equal lengths get equal widths."""
         if not isinstance(output, ListOutput):
             return output
-        own = output.padding or Padding(length=None, value=0, left=False, truncate=None)
-        is_ragged = isinstance(spec, Ragged) or isinstance(output, JaggedFeature)
-        agrees = (
-            not own.length and own.max_length in (None, self.max_length) and own.multiple_of in (1, self.multiple_of)
-        )
-        if output.column.path in self.columns and (not agrees or (is_ragged and self.max_length)):
+        if (own := output.padding) and self._leaves_width_open(own):
+            truncate = own.truncate or ("right" if self.max_length else None)
+            padding = own._replace(multiple_of=self.multiple_of, max_length=self.max_length, truncate=truncate)
+            return replace(output, padding=padding)
+        if output.column.path in self.columns and (own or self.max_length):
             raise OptionError(
                 f"The Buckets decide the width of {format_column(output.key)}, with {self._width_options()}, and its "
                 "spec does not agree. Give those options to Buckets, and use Padded without a length= for the column."
             )
-        if is_ragged or not agrees:
-            return output
-        truncate = own.truncate or ("right" if self.max_length else None)
-        padding = own._replace(multiple_of=self.multiple_of, max_length=self.max_length, truncate=truncate)
-        return replace(output, padding=padding)
+        return output
+
+    def _cut_by_default(self, blocks: Layout) -> dict[int, ListOutput]:
+        """Select the lists that `max_length` cuts although their specs say nothing of it, by number."""
+        return {
+            number: output
+            for number, output in blocks.outputs_of(ListOutput).items()
+            if self.max_length and (own := output.padding) and self._leaves_width_open(own) and not own.truncate
+        }
+
+    def _check_cut_on_one_side(self, blocks: Layout) -> None:
+        """Labels that lost their end would not belong to tokens that lost their start."""
+        named = (output for output in blocks.outputs_of(ListOutput).values() if output.column.path in self.columns)
+        on_left = [output for output in named if output.padding and output.padding.truncate == "left"]
+        if on_left and (unsaid := list(self._cut_by_default(blocks).values())):
+            raise OptionError(
+                f"{format_column(on_left[0].key)} loses its start, so say where to cut {format_column(unsaid[0].key)} "
+                f"too: Padded({format_column(unsaid[0].column.path)}, max_length={self.max_length}, truncate='left') "
+                "keeps the two aligned, and truncate='right' cuts off its end."
+            )
+
+    def _check_cuts(self, others: Sequence[ListOutput], lengths: Ints, shard: ShardSlice, first_row: int) -> None:
+        """Refuse to cut a list that has nothing to do with the tokens. `lengths` are the columns', then the others'."""
+        named, own = lengths[: len(self.columns)], lengths[len(self.columns) :]
+        is_unrelated = (own[:, None] != named).all(axis=1)
+        if len(wrongly_cut := np.argwhere(is_unrelated & (own.clip(0, self.max_length) < own))):
+            other, row = wrongly_cut[0]
+            name = format_column(others[other].column.path)
+            raise DataError(
+                f"Row {first_row + row} of the data set, in {shard}, has {own[other, row]:,} values in column {name}, "
+                f"which max_length={self.max_length} would cut, although they are not one for each token in "
+                f"{format_column(self.columns[0])}. In the loader's columns, give Ragged({name}) to keep them all, or "
+                f"Padded({name}, max_length=...) to cut them; or leave the column out."
+            )
+
+
+def _padded_by_default(output: Output, spec: object) -> Output:
+    if isinstance(output, ListOutput) and not (isinstance(spec, Ragged) or isinstance(output, JaggedFeature)):
+        return replace(output, padding=output.padding or Padding(length=None, value=0, left=False, truncate=None))
+    return output
 
 
 def _list_columns(fields: Fields, column: object) -> tuple[ColumnPath, ...]:

@@ -14,11 +14,10 @@ from tests.samples.checks import QUIET, any_order, table_of, write_randomly
 from tests.support import flat, ids, ranks, refused, write
 
 pytestmark = pytest.mark.filterwarnings(QUIET)
-COLUMNS = {"source": "source", "target": "target", "id": "id", "text": "text", "number": gl.Index()}
 
 
 def random_case(folder, rng):
-    """A Buckets, each shard's count, the buckets as lists of rows, and a function that checks and reads a batch."""
+    """A Buckets, its columns, each shard's count, the buckets as lists of rows, and a function that reads a batch."""
     rows = [
         {"source": [n] * rng.randint(0, 12), "target": [-n] * rng.randint(0, 9), "id": n, "text": str(n)}
         | {"keep": rng.random() < 0.8}
@@ -70,15 +69,17 @@ def random_case(folder, rng):
             assert batch[name].lengths.tolist() == list(map(len, lists))
         return numbers
 
-    return source, list(map(len, by_shard)), buckets, read
+    target = "target" if "target" in names else gl.Padded("target", max_length=max_length)
+    columns = {"source": "source", "target": target, "id": "id", "text": "text", "number": gl.Index()}
+    return source, columns, list(map(len, by_shard)), buckets, read
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_buckets_and_their_order_are_the_references(tmp_path, seed, small_blocks):
     rng = random.Random(seed)
-    (source, counts, buckets, read), order = random_case(tmp_path / "data", rng), any_order(rng)
+    (source, columns, counts, buckets, read), order = random_case(tmp_path / "data", rng), any_order(rng)
     cache = rng.choice([None, "host", tmp_path / "cache"])
-    loader = gl.Loader(source, None, columns=COLUMNS, cache=cache, **order)
+    loader = gl.Loader(source, None, columns=columns, cache=cache, **order)
     for epoch in range(2):
         numbers = reference.epoch_order(
             counts, order["shuffle"], order["seed"], epoch, order["lanes"], order["shuffle_window"]
@@ -90,8 +91,8 @@ def test_buckets_and_their_order_are_the_references(tmp_path, seed, small_blocks
 @pytest.mark.parametrize("seed", range(4))
 def test_with_pad_last_it_resumes_from_every_step_at_another_world_size(tmp_path, seed):
     rng = random.Random(seed)
-    source, _, buckets, read = random_case(tmp_path, rng)
-    options, seen = {"columns": COLUMNS, "pad_last": True}, []
+    source, columns, _, buckets, read = random_case(tmp_path, rng)
+    options, seen = {"columns": columns, "pad_last": True}, []
     first = ranks(source, None, 5, **any_order(rng), **options)
     for step in zip(*first, strict=True):
         seen += map(read, step)
@@ -176,6 +177,34 @@ def test_specs_keep_their_other_options(data):
         assert batch["tokens"].mask.equal(batch["tokens"].values >= 0)
         assert (batch["tokens"].values.shape[1] % 8, batch["fixed"].values.shape[1]) == (0, 2)
         assert batch["labels"].offsets.diff().equal(batch["tokens"].lengths)
+
+
+def test_max_length_cuts_another_list_only_if_it_goes_with_the_tokens_or_its_spec_says_so(tmp_path):
+    lists = {"tokens": [[1], [2, 3, 4]], "labels": [[5], [6, 7, 8]], "audio": [[0.5] * 2, [0.5] * 9]}
+    source = gl.Buckets(write(tmp_path, lists), "tokens", 99, max_length=2)
+    with refused(ValueError, "Row 1 of the data set, .* has 9 values in column 'audio'.*Ragged.'audio'"):
+        list(gl.Loader(source))
+    for spec, kept in (gl.Ragged("audio"), 9), (gl.Padded("audio", max_length=2), 2):
+        columns = {"tokens": "tokens", "labels": "labels", "audio": spec}
+        ((_, row),) = gl.Loader(source, columns=columns, collate=gl.to_examples)
+        assert row == {"tokens": [2, 3], "labels": [6, 7], "audio": [0.5] * kept}
+
+
+@pytest.mark.parametrize("named", ["tokens", ["tokens", "labels"]])
+def test_labels_do_not_lose_their_end_while_their_tokens_lose_their_start(tmp_path, named):
+    source = gl.Buckets(write(tmp_path, {"tokens": [[1, 2, 3]], "labels": [[4, 5, 6]]}), named, 99, max_length=2)
+    columns = {name: gl.Padded(name, max_length=2, truncate="left") for name in ("tokens", "labels")}
+    assert list(gl.Loader(source, columns=columns, collate=gl.to_examples)) == [[{"tokens": [2, 3], "labels": [5, 6]}]]
+    with refused(ValueError, "'tokens' loses its start, so say where to cut 'labels'"):
+        gl.Loader(source, columns=columns | {"labels": "labels"})
+
+
+def test_lists_of_a_fixed_size_need_padded(tmp_path):
+    source = gl.Buckets(write(tmp_path, {"tokens": pa.array([[1, 2]], pa.list_(pa.int32(), 2))}), "tokens", 99)
+    with refused(Exception, "Lists of a fixed size need Padded"):
+        gl.Loader(source)
+    (batch,) = gl.Loader(source, columns={"tokens": gl.Padded("tokens")})
+    assert batch["tokens"].values.tolist() == [[1, 2]]
 
 
 def test_large_columns_that_come_along_end_a_pool_early(tmp_path, monkeypatch):
