@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpuload.columns.batches import BytesList, LeftPaddedBatch, PaddedBatch, RaggedBatch
-from gpuload.errors import ColumnError, OptionTypeError, quoted_list
+from gpuload.errors import ColumnError, DataError, OptionTypeError, quoted_list
 from gpuload.samples.packed_columns import IGNORED_LABEL
 from gpuload.samples.packed_format import BOUNDARY_NAMES
 
@@ -32,13 +32,14 @@ def transformers_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
             f"transformers_inputs needs lists of one width, but {ragged[0]!r} is ragged. Give the loader "
             f"columns={{{ragged[0]!r}: Padded(...)}}, or use Buckets or Packed."
         )
+    inputs.update({name: _at_least_one_wide(one) for name, one in inputs.items() if isinstance(one, PaddedBatch)})
     tokens = inputs["input_ids"]
     inputs.setdefault("labels", tokens)
     is_ignored = _from_padded(inputs) if isinstance(tokens, PaddedBatch) else _from_packed(inputs)
 
     inputs["input_ids"] = inputs["input_ids"].long()
     for name in (name for name in _LOSS_MASKS if name in inputs):
-        is_ignored.append(_like_labels(name, inputs.pop(name), inputs["labels"]) == 0)
+        is_ignored.append(_is_zero(name, inputs.pop(name), inputs["labels"], "label"))
     if isinstance(labels := inputs["labels"], torch.Tensor) and not labels.is_floating_point():
         inputs["labels"] = labels.long()
     for mask in is_ignored:
@@ -61,15 +62,17 @@ def _from_padded(inputs: dict[str, Any]) -> list[torch.Tensor]:
     inputs.update({name: value.values for name, value in inputs.items() if isinstance(value, PaddedBatch)})
     is_real = tokens.mask
     if "attention_mask" in inputs:  # the stored lists may have padding of their own
-        is_real = is_real & (inputs["attention_mask"] != 0)
+        is_real = is_real & ~_is_zero("attention_mask", inputs["attention_mask"], is_real, "token")
     inputs["attention_mask"] = is_real.long()
 
-    is_ignored = [~(is_real if labels is tokens else labels.mask)] if isinstance(labels, PaddedBatch) else []
-    if isinstance(tokens, LeftPaddedBatch):
-        tokens_so_far = inputs["attention_mask"].cumsum(-1)
-        inputs["position_ids"] = (tokens_so_far - 1).clamp(min=0)
-        if is_ignored and labels.values.shape == is_real.shape:
-            is_ignored.append(tokens_so_far == 1)  # a first token would be predicted from padding
+    if is_left := isinstance(tokens, LeftPaddedBatch):
+        inputs["position_ids"] = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0)
+
+    if not isinstance(labels, PaddedBatch):
+        return []
+    is_ignored = [~(is_real if labels is tokens else labels.mask)]
+    if labels is tokens or (is_left and labels.values.shape == is_real.shape):
+        is_ignored.append(_comes_after(~is_real))  # such a token would be predicted from padding
     return is_ignored
 
 
@@ -86,7 +89,12 @@ def _from_packed(inputs: dict[str, Any]) -> list[torch.Tensor]:
     inputs["seq_idx"] = is_first.flatten().cumsum(0, dtype=torch.int32).sub_(1).view_as(is_first)  # for convolutions
     # Models keep packed examples apart by their positions, but only if they have no attention mask and no cache.
     if "attention_mask" in inputs:
-        is_ignored.append(inputs.pop("attention_mask") == 0)
+        is_ignored.append(is_padding := inputs.pop("attention_mask") == 0)
+        if (_comes_after(is_padding) & ~is_padding & ~is_first).any():
+            raise DataError(
+                "An example's 'attention_mask' has a 0 before a 1, and in a packed batch its tokens would attend to "
+                "that padding. Store the examples without padding, or use Buckets."
+            )
     starts, longest = inputs.pop("cu_seqlens")
     inputs.update(
         use_cache=False, cu_seq_lens_q=starts, cu_seq_lens_k=starts, max_length_q=longest, max_length_k=longest
@@ -94,13 +102,24 @@ def _from_packed(inputs: dict[str, Any]) -> list[torch.Tensor]:
     return is_ignored
 
 
-def _like_labels(name: str, mask: Any, labels: Any) -> Any:
-    if mask.shape != labels.shape:
+def _at_least_one_wide(lists: PaddedBatch) -> PaddedBatch:
+    """Buckets puts empty lists together, and a model cannot take a tensor without columns."""
+    rows, width, *item_shape = lists.values.shape
+    return lists if width else type(lists)(lists.values.new_zeros(rows, 1, *item_shape), lists.lengths)
+
+
+def _comes_after(mask: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(mask[..., :-1], (1, 0))
+
+
+def _is_zero(name: str, mask: Any, masked: Any, item: str) -> Any:
+    """Say where a mask is 0. It must have a value for each `item` of `masked`."""
+    if mask.shape != masked.shape:
         raise OptionTypeError(
-            f"{name!r} has the shape {list(mask.shape)}, but the labels have {list(labels.shape)}. It needs a value "
-            "for each label, so pad and cut both alike."
+            f"{name!r} has the shape {list(mask.shape)}, but the {item}s have {list(masked.shape)}. It needs a value "
+            f"for each {item}, so pad and cut both alike."
         )
-    return mask
+    return mask == 0
 
 
 def _by_row(name: str, value: Any) -> list[Any]:

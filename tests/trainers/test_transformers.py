@@ -92,6 +92,24 @@ def test_the_parts_of_cut_documents_are_kept_apart(chats):
     assert batch["max_length_q"] == max(map(len, parts))
 
 
+def test_padding_that_was_stored_in_the_lists_is_not_learnt(tmp_path):
+    padded = {"input_ids": [[7, 8, 9, 0], [0, 0, 5, 6]], "attention_mask": [[1, 1, 1, 0], [0, 0, 1, 1]]}
+    data, names, model = gl.Dataset(write(tmp_path, padded)), list(padded), make_model()
+    alone = one_by_one([{"input_ids": [7, 8, 9]}, {"input_ids": [5, 6]}], "input_ids")
+    assert total_loss(model, loader_of(data, "buckets", names)) == pytest.approx(total_loss(model, alone), rel=1e-5)
+    packed = loader_of(data.filter([("id", "=", 0)]), "packed", names)
+    assert total_loss(model, packed) == pytest.approx(total_loss(model, alone[:1]), rel=1e-5)
+    with refused(ValueError, "has a 0 before a 1.*use Buckets"):
+        list(loader_of(data, "packed", names))
+
+
+@pytest.mark.parametrize("how", ["buckets", "left"])
+def test_a_batch_of_empty_lists_adds_nothing_to_the_loss(tmp_path, how):
+    empty = pa.array([[], None], pa.list_(pa.int32()))
+    path = write(tmp_path, {"input_ids": empty, "labels": empty})
+    assert total_loss(make_model(), loader_of(path, how, ["input_ids", "labels"])) == 0
+
+
 def test_a_classifier_and_a_translator_get_their_own_labels(tmp_path):
     source, target = [[5, 6, 7], [8], [9, 4]], [[3], [4, 5, 6, 7], [8, 9]]
     buckets = gl.Buckets(write(tmp_path, {"input_ids": source, "target": target, "label": [1, 0, 1]}), "input_ids", 99)
@@ -114,6 +132,7 @@ def test_a_classifier_and_a_translator_get_their_own_labels(tmp_path):
         ({"input_ids": "id"}, "cannot tell where the examples"),
         ({"input_ids": gl.Padded("input_ids", side="left"), "labels": gl.Padded("labels")}, "on different sides"),
         ({"input_ids": gl.Padded("input_ids", max_length=2), "loss_mask": gl.Padded("loss_mask")}, "cut both alike"),
+        ({"input_ids": gl.Padded("input_ids", length=20), "attention_mask": gl.Padded("attention_mask")}, "alike"),
     ],
 )
 def test_a_batch_that_would_mislead_a_model_is_refused(chats, columns, message):
