@@ -1,22 +1,21 @@
 """Finding the runs in one shard. A run ends at a new series, at a gap in time, and at rows that filters drop."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpuload.arrays import Ints
+from gpuload.arrays import Bools, Ints
 from gpuload.columns.arrow_types import column_at
-from gpuload.columns.fields import Fields
-from gpuload.columns.keys import hash_keys
-from gpuload.columns.paths import ColumnPath, format_column
+from gpuload.columns.keys import hash_keys, plain_keys
+from gpuload.columns.paths import ColumnPath
 from gpuload.dataset.reading import ShardReader
-from gpuload.errors import DataError
 from gpuload.parquet.footer import Footer
 from gpuload.parquet.slices import ShardSlice
+from gpuload.samples.series_errors import SeriesErrors
 from gpuload.samples.series_options import SeriesSpec
 
 Hashes = NDArray[np.uint64]
@@ -28,35 +27,42 @@ class ShardRuns(NamedTuple):
     keys: Hashes  # a hash of each series' key, in order
     first_time: Any  # this and `last_time` are arrays of one value, or None without a time column
     last_time: Any
-    first_row: int  # this and `last_row` count the row group's stored rows, before any filter
+    first_row: int  # this and `last_row` count the row group's stored rows; they matter only where filters make breaks
     last_row: int
 
 
-def runs_in_shard(series: SeriesSpec, reader: ShardReader, shard: ShardSlice, footer: Footer) -> ShardRuns:
+def runs_in_shard(
+    series: SeriesSpec, errors: SeriesErrors, reader: ShardReader, shard: ShardSlice, footer: Footer
+) -> ShardRuns:
     """`reader` gives the columns that the series are sorted by. A time that goes backwards in a series is an error."""
-    breaks, keys, row = [np.array([0, shard.shard_rows])], list[Hashes](), 0
-    last_key, last_time, first_time = np.empty(0, np.uint64), None, None
+    breaks, keys, row = list[Ints](), list[Hashes](), 0
+    last_key, last_time, first_time = None, None, None
     mask, batches = reader.open(shard, footer)
-    first_row, last_row = 0, footer.rows[shard.group] - 1
-    if mask is not None:
-        stored_rows = np.flatnonzero(mask.to_numpy(zero_copy_only=False))
-        breaks.append(np.flatnonzero(np.diff(stored_rows) > 1) + 1)
-        first_row, last_row = int(stored_rows[0]), int(stored_rows[-1])
     for batch in batches if reader.names else ():
-        hashes = _hash_rows(batch, series.by)
-        starts_run = hashes != np.concatenate([last_key if row else ~hashes[:1], hashes[:-1]])
-        keys.append(hashes[starts_run])
+        columns = [plain_keys(_plain_column(batch, path)) for path in series.by]
+        starts_run = _starts_of_series(columns, len(batch))
+        hashes = _hash_rows(columns, np.flatnonzero(starts_run))
+        if hashes[0] == last_key:  # the series goes on from the batch before
+            starts_run[0] = False
+        keys.append(hashes if starts_run[0] else hashes[1:])
         if series.time:
-            times = _times(batch, series.time, shard)
+            times = _times(batch, series.time, shard, errors)
             previous = np.concatenate([times[:1] if last_time is None else last_time, times[:-1]])
             if (goes_back := (times < previous) & ~starts_run).any():
-                raise unsorted_error(series, batch.schema, previous[goes_back][0], times[goes_back][0], str(shard))
+                raise errors.unsorted(batch.schema, previous[goes_back][0], times[goes_back][0], str(shard))
             starts_run |= is_gap(previous, times, series)
-            last_time, first_time = times[-1:], times[:1] if first_time is None else first_time
+            last_time, first_time = times[-1:].copy(), times[:1].copy() if first_time is None else first_time
         breaks.append(row + np.flatnonzero(starts_run))
-        last_key, row = hashes[-1:], row + len(batch)
+        last_key, row = hashes[-1], row + len(batch)
+    offsets = np.concatenate([*(breaks or [[0]]), [shard.shard_rows]])
+
+    first_row, last_row = 0, footer.rows[shard.group] - 1
+    if mask is not None and not series.skip_filtered:
+        stored_rows = np.flatnonzero(mask.to_numpy(zero_copy_only=False))
+        offsets = np.union1d(offsets, np.flatnonzero(np.diff(stored_rows) > 1) + 1)
+        first_row, last_row = int(stored_rows[0]), int(stored_rows[-1])
     all_keys = np.concatenate(keys) if keys else np.zeros(1, np.uint64)
-    return ShardRuns(np.unique(np.concatenate(breaks)), all_keys, first_time, last_time, first_row, last_row)
+    return ShardRuns(offsets, all_keys, first_time, last_time, first_row, last_row)
 
 
 def is_gap(earlier: Any, later: Any, series: SeriesSpec) -> Any:
@@ -69,28 +75,14 @@ def is_gap(earlier: Any, later: Any, series: SeriesSpec) -> Any:
     return later.astype(np.uint64) - earlier.astype(np.uint64) > series.max_gap  # this wraps to the true distance
 
 
-def unsorted_error(
-    series: SeriesSpec, schema: pa.Schema, before: Any, after: Any, where: str, hint: str = ""
-) -> DataError:
-    assert series.time
-    times = pa.array(np.array([before, after]))
-    if pa.types.is_temporal(stored := Fields(schema).find(series.time)[1]):
-        with suppress(pa.ArrowException):
-            times = times.view(stored).cast(pa.string())
-    hint += "" if series.by else " If the data has several series, name their column with by=."
-    return DataError(
-        f"Windows needs sorted rows, but column {format_column(series.time)} goes back from {times[0]} to {times[1]} "
-        f"in {where}. {series.sort_hint}{hint}"
-    )
-
-
 def keys_with_hash(
     key_hash: int, series: SeriesSpec, reader: ShardReader, shard: ShardSlice
 ) -> Iterator[tuple[Any, ...]]:
     """Yield the values of `by` for the series in a shard whose key has this hash."""
     is_inside = False
     for batch in reader.read(shard):
-        matches = _hash_rows(batch, series.by) == key_hash
+        columns = [plain_keys(_plain_column(batch, path)) for path in series.by]
+        matches = _hash_rows(columns, np.arange(len(batch))) == key_hash
         for row in np.flatnonzero(matches & ~np.append(is_inside, matches[:-1]))[:2].tolist():
             yield tuple(column_at(batch[path[0]], path)[row].as_py() for path in series.by)
         is_inside = matches[-1]
@@ -105,19 +97,31 @@ def _plain_column(batch: pa.RecordBatch, path: ColumnPath) -> pa.Array:
     return column.cast(pa.uint8()) if pa.types.is_boolean(column.type) else column
 
 
-def _hash_rows(batch: pa.RecordBatch, paths: tuple[ColumnPath, ...]) -> Hashes:
-    hashes = np.zeros(len(batch), np.uint64)
-    for path in paths:
-        hashes = hashes * _MULTIPLIER + hash_keys(_plain_column(batch, path), 0)
+def _starts_of_series(keys: Sequence[pa.Array], rows: int) -> Bools:
+    """Flag the first row, and each whose key differs from that of the row before. A null equals a null."""
+    starts = np.zeros(rows, bool)
+    starts[0] = True
+    for column in keys:
+        if pa.types.is_integer(column.type) and not column.null_count:
+            values = column.to_numpy()
+            starts[1:] |= values[1:] != values[:-1]
+        else:
+            is_null = column.is_null().to_numpy(zero_copy_only=False)
+            differs = pc.not_equal(column[1:], column[:-1]).fill_null(False).to_numpy(zero_copy_only=False)
+            starts[1:] |= differs | (is_null[1:] != is_null[:-1])
+    return starts
+
+
+def _hash_rows(keys: Sequence[pa.Array], rows: Ints) -> Hashes:
+    hashes = np.zeros(len(rows), np.uint64)
+    for column in keys:
+        hashes = hashes * _MULTIPLIER + hash_keys(column.take(rows), 0)
     return hashes
 
 
-def _times(batch: pa.RecordBatch, path: ColumnPath, shard: ShardSlice) -> Any:
+def _times(batch: pa.RecordBatch, path: ColumnPath, shard: ShardSlice, errors: SeriesErrors) -> Any:
     column = _plain_column(batch, path)
     times = column.to_numpy(zero_copy_only=False)
     if column.null_count or (times.dtype.kind == "f" and not np.isfinite(times).all()):
-        raise DataError(
-            f"Windows needs a time for every row, but column {format_column(path)} has a null, NaN or infinity in "
-            f"{shard}. Drop such rows with filters=."
-        )
+        raise errors.missing_time(shard)
     return times

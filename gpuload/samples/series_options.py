@@ -22,6 +22,7 @@ class SeriesSpec(NamedTuple):
     by: tuple[ColumnPath, ...]
     time: ColumnPath | None
     max_gap: float | None  # in the time column's stored unit
+    skip_filtered: bool = False  # whether a run goes on across the rows that filters drop
 
     @classmethod
     def check(cls, fields: Fields, by: object, time: object, max_gap: object) -> "SeriesSpec":
@@ -38,10 +39,8 @@ class SeriesSpec(NamedTuple):
         """The columns by which the rows must be sorted."""
         return [*self.by, self.time] if self.time else list(self.by)
 
-    @property
-    def sort_hint(self) -> str:
-        order = " and then ".join(map(format_column, self.sort_order))
-        return f"Sort the data by {order}; files are read in order of their paths."
+    def describe(self) -> str:
+        return f"by=[{', '.join(map(format_column, self.by))}], time={self.time and format_column(self.time)}"
 
     def key(self) -> list[object]:
         return [self.by, self.time, self.max_gap, *fields_beyond(self, "by", "time", "max_gap")]

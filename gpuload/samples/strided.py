@@ -1,6 +1,7 @@
-"""What Packed and Windows share: a sample is `length` consecutive units, and the next starts `stride` units later.
+"""What Packed, Windows and Groups share: a sample is `length` consecutive units, and the next starts `stride` later.
 
-A unit is a token or a row. Units lie in *runs*, and no sample crosses from one run into the next.
+A unit is a token or a row. Units lie in *runs*, and no sample crosses from one run into the next. Some kinds also make
+one shorter sample of a run that has fewer than `length` units.
 """
 
 from abc import abstractmethod
@@ -41,12 +42,23 @@ class StridedKind(SampleKind):
 
     units_are_rows: ClassVar[bool]
 
+    @property
+    def lengths_vary(self) -> bool:
+        """Whether a sample may have fewer than `length` units."""
+        return False
+
     @abstractmethod
     def units_in(self, block: Block) -> int: ...
 
     def find_runs(self, samples: SampleSlice, decoders: DecoderChain, context: LoadContext) -> Ints:
-        """For each of the shard's runs that has samples, return its first sample and that sample's first unit."""
-        return np.array([(0, placement_of(samples).skip)])
+        """For each of the shard's runs that has samples, return its first sample and that sample's first unit.
+
+        If lengths vary, a third column has the length of the run's samples.
+        """
+        placement = placement_of(samples)
+        if self.lengths_vary:
+            return np.array([(0, placement.skip, min(self.length, placement.reach - placement.skip))])
+        return np.array([(0, placement.skip)])
 
     def cache_key(self) -> list[object]:
         return self.key()[1:]  # version 1 of the cache leaves out the name
@@ -75,7 +87,7 @@ class StridedKind(SampleKind):
     def samples_between(self, run_starts: Ints, run_stops: Ints, lows: Ints, highs: Ints) -> tuple[Ints, Ints]:
         """Count each run's samples that start from unit `lows` up to `highs`. Also return where the first starts."""
         total = self.samples_in(run_stops - run_starts)
-        before, until = (np.minimum(total, -((run_starts - edge) // self.stride)) for edge in (lows, highs))
+        before, until = (np.clip(-((run_starts - edge) // self.stride), 0, total) for edge in (lows, highs))
         return until - before, run_starts + before * self.stride
 
     def reach_of(self, first_unit: Ints, samples: Ints) -> Ints:

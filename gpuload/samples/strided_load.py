@@ -21,6 +21,7 @@ from gpuload.samples.strided import StridedKind, miscount_error, placement_of
 from gpuload.transform.apply import token_count_error
 
 _SPARE_UNITS = 4096  # a few more tokens cost next to nothing beside opening a row group again
+_MOST_HEAD_BYTES = 4 << 20  # a head is decoded in one piece, so more rows than this are loaded as any others are
 
 
 class _Progress(NamedTuple):
@@ -32,11 +33,19 @@ class _Progress(NamedTuple):
     next_row: int
 
 
+class _Extent(NamedTuple):
+    """The units at which a slice's first and last samples start, and the one after the last sample."""
+
+    first: int
+    last: int
+    stop: int
+
+
 class StridedLoad:
-    """Its sample table has a pair for each run: the run's first sample in the slice, and that sample's first unit."""
+    """Its sample table has the rows that `find_runs` gives, counted from the slice's first sample and first block."""
 
     def __init__(self, kind: StridedKind, decoders: DecoderChain) -> None:
-        self._kind, self._decoders = kind, decoders
+        self._kind, self._decoders, self._row_bytes = kind, decoders, decoders.spec.layout.block_bytes
         self._progress = cachetools.FIFOCache[object, _Progress](decoders.resources.open_shards)
         self._lock = threading.Lock()
 
@@ -62,34 +71,34 @@ class StridedLoad:
         runs = all_runs[
             run_starts.searchsorted(samples.start, "right") - 1 : run_starts.searchsorted(samples.stop)
         ].copy()
-        runs[0] += (samples.start - runs[0, 0]) * np.array([1, kind.stride])
-        # These are the units at which the slice's first and last samples start.
+        runs[0, :2] += (samples.start - runs[0, 0]) * np.array([1, kind.stride])
         first, last = int(runs[0, 1]), int(runs[-1, 1] + (samples.stop - 1 - runs[-1, 0]) * kind.stride)
+        stop = last + (int(runs[-1, 2]) if kind.lengths_vary else kind.length)
 
         first_unit = 0
         if blocks is None:
             skipped = first if kind.units_are_rows else 0  # only reading shows which row a token is in
-            progress = self._read_on(
-                samples, progress or _Progress(all_runs, [], skipped, skipped), first, last, context
-            )
+            progress = progress or _Progress(all_runs, [], skipped, skipped)
+            progress = self._read_on(samples, progress, _Extent(first, last, stop), context)
             blocks, first_unit = progress.blocks, progress.first_unit
         elif self._units_in(blocks) != units[0]:
             raise self._miscount_error(samples.rows[0])
 
-        lacking = last + kind.length - units[0]
+        lacking = stop - units[0]
         for shard, shard_units in zip(samples.rows[1:], units[1:], strict=True):
             if lacking > 0:
                 blocks = blocks + self._borrow(shard, shard_units, min(lacking, shard_units), context)
             lacking -= shard_units
-        return LoadedSlice(samples, blocks, (runs - np.array([samples.start, first_unit])).ravel())
+        runs[:, 0] -= samples.start
+        runs[:, 1] -= first_unit
+        return LoadedSlice(samples, blocks, runs.ravel())
 
-    def _read_on(
-        self, samples: SampleSlice, progress: _Progress, first: int, last: int, context: LoadContext
-    ) -> _Progress:
-        """Read a large shard as far as the samples that start from unit `first` to unit `last` need."""
+    def _read_on(self, samples: SampleSlice, progress: _Progress, extent: _Extent, context: LoadContext) -> _Progress:
+        """Read a large shard as far as the slice's samples need."""
+        first, last, stop = extent
         kind, shard, units = self._kind, samples.rows[0], placement_of(samples).units[0]
         checks_total = samples.stop == samples.shard_samples and not kind.units_are_rows
-        needed = units if checks_total else min(units, last + kind.length)
+        needed = units if checks_total else min(units, stop)
         progress = self._drop_before(progress, first)
         while (
             end := progress.first_unit + self._units_in(progress.blocks)
@@ -115,6 +124,8 @@ class StridedLoad:
 
     def _borrow(self, shard: ShardSlice, units: int, wanted: int, context: LoadContext) -> list[Block]:
         """Load at least the first `wanted` of the `units` that a following shard has."""
+        if self._kind.units_are_rows and (wanted == units or wanted * self._row_bytes > _MOST_HEAD_BYTES):
+            return self._decoders.load([shard._replace(stop=wanted)], context)[0]
         rows = wanted if self._kind.units_are_rows else (2 * wanted + _SPARE_UNITS) * shard.stop // units + 1
         while True:
             head = shard._replace(stop=min(shard.stop, rows))

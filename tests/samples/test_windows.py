@@ -20,11 +20,17 @@ TYPES = {"id": pa.int64(), "name": pa.string(), "time": pa.int32(), "keep": pa.b
 
 
 def read(batch):
-    assert batch["pair"][..., 0].equal(batch["id"])
-    return real(batch, zip(batch["number"].tolist(), batch["id"].tolist(), batch["name"], strict=True))
+    ids, pair = batch["id"], batch["pair"]
+    if isinstance(ids, gl.PaddedBatch):
+        assert pair.values[..., 0].equal(ids.values)
+        windows = [row[mask].tolist() for row, mask in zip(ids.values, pair.mask, strict=True)]
+    else:
+        assert pair[..., 0].equal(ids)
+        windows = ids.tolist()
+    return real(batch, zip(batch["number"].tolist(), windows, batch["name"], strict=True))
 
 
-def random_case(folder, rng):
+def random_case(folder, rng, admits_short=False, skip_filtered=False):
     length, stride, rows, time = rng.randint(1, 6), rng.choice([1, 1, 2, 3, 8]), [], 0
     by, filters, gap = rng.choice([None, "name", "name"]), rng.random() < 0.5, rng.choice([None, 2])
     for name in rng.sample("abcdefgh", rng.randint(1, 7)):
@@ -36,37 +42,41 @@ def random_case(folder, rng):
     rows += [{"id": len(rows) + i, "name": "z", "time": time, "keep": True} for i in range(length + 2 * stride)]
     sizes = write_randomly(folder, table_of(rows, **TYPES), rng, rng.choice([2, 9, 40]))
 
-    runs = []
-    for before, row in itertools.pairwise([None, *rows]):
+    runs, min_length = [], rng.randint(1, length) if admits_short else None
+    visible = [row for row in rows if row["keep"] or not (filters and skip_filtered)]
+    for before, row in itertools.pairwise([None, *visible]):
         if row["keep"] or not filters:
             joins = before and (before["keep"] or not filters) and (not by or before["name"] == row["name"])
             if not (joins and (gap is None or row["time"] - before["time"] <= gap)):
                 runs.append([])
             runs[-1].append(row["id"])
-    windows = [run[at : at + length] for run in runs for at in range(0, len(run) - length + 1, stride)]
+    runs = [run for run in runs if len(run) >= (min_length or length)]
+    windows = [run[at : at + length] for run in runs for at in range(0, max(1, len(run) - length + 1), stride)]
     shards = flat([shard] * size for shard, size in enumerate(sizes))
     counts = [sum(shards[window[0]] == shard for window in windows) for shard in range(len(sizes))]
 
     data = gl.Dataset(folder, filters=[("keep", "=", True)] if filters else None)
     clock = "time" if gap or rng.random() < 0.5 else None
-    source = gl.Windows(data, length, stride, by=by, time=clock, max_gap=gap, static="name")
+    options = {"static": "name", "min_length": min_length, "skip_filtered": skip_filtered}
+    source = gl.Windows(data, length, stride, by=by, time=clock, max_gap=gap, **options)
     assert (len(source), source.dropped) == (len(windows), len(data) - len(set(flat(windows))))
     return source, counts, [(number, window, rows[window[0]]["name"]) for number, window in enumerate(windows)]
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(90))
 def test_windows_and_their_order_are_the_references(tmp_path, seed, small_blocks, monkeypatch):
     monkeypatch.setattr("gpuload.parquet.row_group._SCAN_BYTES", 200)
     rng = random.Random(seed)
-    check_order(
-        *random_case(tmp_path / "data", rng), read, rng, columns=COLUMNS, cache=tmp_path if seed % 4 == 0 else None
-    )
+    case = random_case(tmp_path / "data", rng, admits_short=seed >= 45, skip_filtered=seed % 3 == 0)
+    check_order(*case, read, rng, columns=COLUMNS, cache=tmp_path if seed % 4 == 0 else None)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_it_resumes_from_every_step_at_another_world_size(tmp_path, seed, small_blocks):
     rng = random.Random(seed)
-    check_resumes(random_case(tmp_path, rng)[0], read, rng, columns=COLUMNS)
+    check_resumes(
+        random_case(tmp_path, rng, admits_short=seed >= 4, skip_filtered=seed == 5)[0], read, rng, columns=COLUMNS
+    )
 
 
 def starts(source):
@@ -162,6 +172,29 @@ def test_partitions_tell_series_apart_and_one_that_is_filtered_out_breaks_a_run(
     write_at(tmp_path / "day=0/b.parquet", {"id": pa.array([], pa.int64())})
     assert starts(gl.Windows(tmp_path, 2, by="day")) == [0, 2, 4, 6]
     assert starts(gl.Windows(gl.Dataset(tmp_path, filters=[("day", "!=", 2)]), 2)) == [0, 1, 2, 6]
+    assert starts(gl.Windows(gl.Dataset(tmp_path, filters=[("day", "!=", 2)]), 2, skip_filtered=True)) == [
+        0,
+        1,
+        2,
+        3,
+        6,
+    ]
+
+
+def test_a_state_is_refused_if_the_new_options_differ_though_the_counts_agree(tmp_path):
+    path = write(tmp_path, {"s": [1, 1, 1]})
+    state = gl.Loader(gl.Windows(path, 2), 1).state_dict()
+    for option, value in ("min_length", 1), ("skip_filtered", True):
+        with refused(ValueError, f"{option}={value}"):
+            gl.Loader(gl.Windows(path, 2, **{option: value}), 1).load_state_dict(state)
+
+
+def test_no_command_is_offered_whose_copy_would_hide_the_breaks_that_a_filter_makes(tmp_path):
+    data = gl.Dataset(write(tmp_path, {"s": [1, 2, 2, 1]}), filters=[("id", "!=", 1)])
+    for skip_filtered in False, True:
+        with refused(ValueError, "Sort the data by 's'") as caught:
+            gl.Windows(data, 2, by="s", skip_filtered=skip_filtered)
+        assert ("gpuload prepare" in str(caught.value)) == skip_filtered
 
 
 def test_several_columns_may_name_a_series(tmp_path):
@@ -202,6 +235,9 @@ def test_the_index_file_keeps_the_counts(tmp_path):
     ("arguments", "message"),
     [
         ({"stride": 0}, "stride must be"),
+        ({"min_length": 0}, "min_length must be"),
+        ({"min_length": 3}, "min_length must be"),
+        ({"skip_filtered": "yes"}, "skip_filtered must be"),
         ({"by": "x"}, "by takes integers, strings or dates"),
         ({"by": 3}, "by must be a column's name"),
         ({"time": "s"}, "time takes numbers or times"),

@@ -1,0 +1,155 @@
+"""Resolving `columns` for Windows and Groups. Blocks hold plain rows, and each output says how it arranges them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuload.columns.inputs import NumericColumnFinder
+from gpuload.columns.layout import Layout
+from gpuload.columns.outputs import DenseOutput, JaggedFeature, NumericOutput, ObjectOutput, Output, Padding
+from gpuload.columns.paths import ColumnPath, format_column
+from gpuload.columns.resolve import check_padding, columns_as_dict
+from gpuload.columns.specs import Column, Jagged, Padded, Ragged, Stack
+from gpuload.dataset.index import SampleCounts
+from gpuload.errors import DataError, OptionError
+from gpuload.samples.kind import OutputRequest
+from gpuload.samples.series_outputs import RAGGED, STATIC, Arrangement, RowAxes, SeriesOutput
+
+_LONGEST_OVER_MEAN = 8  # a guess for a batch; it only sizes chunks
+
+
+class SeriesStyle(NamedTuple):
+    """How a kind of sample arranges rows where no spec says otherwise."""
+
+    axes: RowAxes  # FULL or PADDED
+    width: int | None  # None pads to each batch's longest sample
+    joins_jagged: bool  # whether a Jagged has one list for each sample, rather than one for each row
+
+
+class SampleLengths(NamedTuple):
+    """What is known of the number of rows in a sample."""
+
+    mean: float
+    longest_in_batch: float  # an estimate
+    longest: int
+
+    @classmethod
+    def fixed(cls, length: int) -> "SampleLengths":
+        return cls(length, length, length)
+
+    @classmethod
+    def of(cls, counts: SampleCounts) -> "SampleLengths":
+        by_shard = counts.details["longest"]
+        longest, covered = int(by_shard.max()), int(counts.units.sum()) - counts.dropped
+        mean = covered / int(counts.samples.sum())
+        # A batch seldom has more samples than a shard, and if shards are tiny, the guess takes over.
+        in_batch = max(float(np.average(by_shard, weights=counts.samples)), min(longest, _LONGEST_OVER_MEAN * mean))
+        return cls(mean, in_batch, longest)
+
+
+class SeriesResolver:
+    def __init__(
+        self, request: OutputRequest, style: SeriesStyle, static: Sequence[object], lengths: SampleLengths
+    ) -> None:
+        self._request, self._style, self._lengths = request, style, lengths
+        self._finder = NumericColumnFinder(request.info)
+        self._static = [path for name in static for path, _ in self._finder.fields.match(name)]
+        self._usual = Arrangement(style.axes, Padding(style.width, 0, False, None))
+
+    def layouts(self) -> tuple[Layout, Layout]:
+        """Return the layouts of a block and of a batch."""
+        request, arrangers = self._request, dict[str, Padded | Ragged]()
+        if request.columns is not None and self._style.axes is RowAxes.PADDED:
+            specs = dict(columns_as_dict(request.columns))
+            for key, spec in specs.items():
+                if isinstance(spec, Padded | Ragged) and (row_spec := self._row_spec(key, spec)):
+                    specs[key], arrangers[key] = row_spec, spec
+            request = request._replace(columns=specs)  # type: ignore[arg-type]
+        blocks = request.row_layout()
+
+        # The features of a Jagged are static together, unless each has its own list for the whole sample.
+        per_row = {self._part_of(output) for output in blocks.outputs if not self._has_static_inputs(output)}
+        outputs = (
+            self._arranged(output, arrangers.get(output.key[0]), is_static=self._part_of(output) not in per_row)
+            if output.inputs
+            else output
+            for output in blocks.outputs
+        )
+        return blocks, Layout.of(tuple(outputs), request.info)
+
+    def _row_spec(self, key: str, spec: Padded | Ragged) -> object:
+        """If `spec` arranges a sample's rows, return the spec of one row. Return None if it is about a list column."""
+        if isinstance(spec.name, Jagged):
+            raise OptionError(f"{type(spec).__name__} cannot go around a Jagged. Give {key!r} the Jagged alone.")
+        if isinstance(spec.name, Column | Stack | Ragged | Padded):
+            for option in "dtype", "fill", "unit":
+                if getattr(spec, option) is not None:
+                    raise OptionError(
+                        f"The outer {type(spec).__name__} of {key!r} only arranges rows. Give {option}= to the "
+                        f"{type(spec.name).__name__} inside it."
+                    )
+            return spec.name
+        column = self._finder.find_one(spec, spec.name)
+        if column.width is None or (column.form == "list" and self._is_static(column.path)):
+            return None
+        return Column(spec.name, dtype=spec.dtype, fill=spec.fill, unit=spec.unit)
+
+    def _arranged(self, output: Output, arranger: Padded | Ragged | None, *, is_static: bool) -> SeriesOutput:
+        is_joined, pad_value = isinstance(output, JaggedFeature) and self._style.joins_jagged, 0
+        if is_static and arranger:
+            raise OptionError(
+                f"{format_column(output.key)} is static, so a sample has only one row of it. Leave out the "
+                f"{type(arranger).__name__} around it, or take it out of static=."
+            )
+        if is_static:
+            arrangement = STATIC
+        elif isinstance(arranger, Padded):
+            padding = self._padding(output, arranger)
+            arrangement, pad_value = Arrangement(RowAxes.PADDED, padding._replace(value=0)), padding.value
+        elif arranger or is_joined or isinstance(output, ObjectOutput):
+            arrangement = RAGGED
+        else:
+            arrangement = self._usual
+        lengths = self._lengths
+        return SeriesOutput(
+            output.key,
+            output.inputs,
+            row_output=output,
+            arrangement=arrangement,
+            usual_rows=arrangement.rows_for(lengths.longest_in_batch if arrangement.padding else lengths.mean),
+            row_bytes=output.block_bytes(self._request.info),
+            pad_value=pad_value,
+            is_joined=is_joined,
+        )
+
+    def _padding(self, output: Output, spec: Padded) -> Padding:
+        assert isinstance(output, NumericOutput)
+        padding, name = check_padding(output.key, spec, output.dtype), format_column(output.key)
+        if padding.width_group is not None:
+            raise OptionError(
+                f"{name} pads a sample's rows, so it takes no width_group=. Such outputs have the same width if they "
+                "have the same max_length and multiple_of."
+            )
+        if padding.value and not isinstance(output, DenseOutput):
+            raise OptionError(f"{name} is padded with empty lists, so its outer Padded takes no value=.")
+        if padding.length and not padding.truncate and self._lengths.longest > padding.length:
+            raise DataError(
+                f"The longest sample has {self._lengths.longest:,} rows, but the Padded of {name} was given "
+                f"length={padding.length}. Raise it, or pass truncate='left' to keep the last rows."
+            )
+        if self._style.width and not padding.limit:
+            return padding._replace(length=int(padding.widths(np.array([self._style.width]))[0]))
+        return padding
+
+    def _part_of(self, output: Output) -> tuple[object, ...]:
+        """Name the part of a batch that an output belongs to. It is static only if all of its columns are."""
+        if isinstance(output, JaggedFeature) and self._style.joins_jagged:
+            return output.key, output.name
+        return (output.key,)
+
+    def _has_static_inputs(self, output: Output) -> bool:
+        return all(self._is_static(column.path) for column in output.inputs)
+
+    def _is_static(self, column: ColumnPath) -> bool:
+        return any(column[: len(path)] == path for path in self._static)
