@@ -12,7 +12,6 @@ from gpuload.columns.layout import Layout
 from gpuload.columns.specs import Name
 from gpuload.dataset.dataset import Dataset, as_dataset
 from gpuload.dataset.index import SampleCounts
-from gpuload.digests import fields_beyond
 from gpuload.errors import MemoryLimitError, OptionError
 from gpuload.samples.kind import SampleIndex, SampleSource
 from gpuload.samples.series_counting import count_samples_in_series
@@ -95,8 +94,7 @@ class GroupsKind(SeriesKind):
         return None if self.length == _ALL_ROWS else self.length
 
     def key(self) -> list[object]:
-        later = fields_beyond(self, "length", "stride", "series", "static")
-        return ["groups", self.last, *self.series.key(), *later]
+        return ["groups", self.last, *self.series_key()]
 
     def cache_key(self) -> list[object]:
         return self.key()

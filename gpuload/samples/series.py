@@ -20,6 +20,8 @@ from gpuload.samples.series_options import SeriesSpec
 
 Hashes = NDArray[np.uint64]
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_MOST_KEPT_BYTES = 64 << 20  # for one source, which is enough for 16 million runs
+_ENTRY_BYTES = 400  # of the Python objects around one shard's offsets
 
 
 class ShardRuns(NamedTuple):
@@ -29,6 +31,35 @@ class ShardRuns(NamedTuple):
     last_time: Any
     first_row: int  # this and `last_row` count the row group's stored rows; they matter only where filters make breaks
     last_row: int
+
+
+class KnownRuns:
+    """A cache of where the runs of shards start, so that loads need not read the keys again.
+
+    Like `RowMasks`, it fills once, evicts nothing and has no lock.
+    """
+
+    def __init__(self) -> None:
+        self._offsets: dict[tuple[object, ...], NDArray[np.uint32]] = {}
+        self._nbytes = 0
+
+    def get(self, shard: ShardSlice) -> Ints | None:
+        offsets = self._offsets.get(self._key(shard))
+        return None if offsets is None else offsets.astype(np.int64)
+
+    def put(self, shard: ShardSlice, offsets: Ints) -> None:
+        nbytes = 4 * len(offsets) + _ENTRY_BYTES
+        if self._nbytes + nbytes <= _MOST_KEPT_BYTES and shard.shard_rows < 1 << 32:
+            self._offsets[self._key(shard)] = offsets.astype(np.uint32)
+            self._nbytes += nbytes
+
+    @staticmethod
+    def _key(shard: ShardSlice) -> tuple[object, ...]:
+        return shard.file.path, shard.file.content_digest, shard.group, shard.digest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process starts with none. They are large, and Dask's workers know a job by its pickle."""
+        return KnownRuns, ()
 
 
 def runs_in_shard(

@@ -55,9 +55,12 @@ def count_samples_in_series(dataset: Dataset, kind: SeriesKind) -> SampleCounts:
     # A copy of the rows that pass would not show where the others were, so its samples would run across them.
     errors = kind.errors("" if has_filter_breaks else sort_command(dataset, series))
     if series.sort_order or has_filter_breaks:
-        outline = functools.partial(_outline, kind, errors)
-        by_file = scan_shards(index, reader, dataset._catalog.runner, "series", outline)
-        outlines = list(itertools.chain.from_iterable(by_file))
+        scan = functools.partial(_scan_shard, kind, errors)
+        by_file, outlines = scan_shards(index, reader, dataset._catalog.runner, "series", scan), []
+        for shard, (outline, offsets) in zip(shards, itertools.chain.from_iterable(by_file), strict=True):
+            outlines.append(outline)
+            if outline.tail and not reader.transform:
+                kind.known_runs.put(shard, offsets)
     else:
         outlines = [_Outline(shard.shard_rows) for shard in shards]
     if series.by and shards:
@@ -107,15 +110,16 @@ def _join_outlines(kind: SeriesKind, outlines: list[_Outline], continues: Bools,
     )
 
 
-def _outline(
+def _scan_shard(
     kind: SeriesKind, errors: SeriesErrors, reader: ShardReader, shard: ShardSlice, footer: Footer
-) -> _Outline:
+) -> tuple[_Outline, Ints]:
+    """Return a shard's outline, and the offsets of its runs."""
     runs, rows_before = runs_in_shard(kind.series, errors, reader, shard, footer), sum(footer.rows[: shard.group])
     # A log that is sorted by time alone fails here, before a hash has been kept for nearly every row of it.
     _check_series_are_together([shard], [runs.keys], errors, reader)
     sizes, starts, stops = np.diff(runs.offsets), runs.offsets[1:-2], runs.offsets[2:-1]
     inner = kind.samples_in(sizes[1:-1])
-    return _Outline(
+    outline = _Outline(
         head=sizes[0],
         tail=sizes[-1] if len(sizes) > 1 else 0,
         inner_samples=inner.sum(),
@@ -127,6 +131,7 @@ def _outline(
         last_time=runs.last_time,
         stored_rows=(rows_before + runs.first_row, rows_before + runs.last_row + 1, sum(footer.rows)),
     )
+    return outline, runs.offsets
 
 
 def _continues_run(

@@ -3,7 +3,7 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,10 +15,11 @@ from gpuload.decode.blocks import Block
 from gpuload.decode.chain import DecoderChain
 from gpuload.decode.context import LoadContext
 from gpuload.decode.load import Load, SampleSlice
+from gpuload.digests import fields_beyond
 from gpuload.gather.chunk import GatherFactory
 from gpuload.gather.tables import LoadedWindows
 from gpuload.samples.kind import OutputRequest
-from gpuload.samples.series import runs_in_shard
+from gpuload.samples.series import KnownRuns, runs_in_shard
 from gpuload.samples.series_errors import SeriesErrors
 from gpuload.samples.series_gather import SeriesGather, SeriesTables
 from gpuload.samples.series_options import SeriesSpec
@@ -39,6 +40,7 @@ class SeriesKind(StridedKind):
 
     series: SeriesSpec
     static: tuple[object, ...]  # names and globs, which are looked up after any transform
+    known_runs: KnownRuns = field(default_factory=KnownRuns, kw_only=True, compare=False, repr=False)
 
     units_are_rows = True
     source_name: ClassVar[str]  # these two are for messages
@@ -47,6 +49,10 @@ class SeriesKind(StridedKind):
     @property
     @abstractmethod
     def style(self) -> SeriesStyle: ...
+
+    def series_key(self) -> list[object]:
+        """Return the end of `key`: the options of the series, and any that the kind has beyond those of this class."""
+        return [*self.series.key(), *fields_beyond(self, "length", "stride", "series", "static", "known_runs")]
 
     def first_rows(self, run_starts: Any, run_stops: Any) -> Any:
         """Return the row at which each run's first sample starts."""
@@ -94,19 +100,26 @@ class SeriesKind(StridedKind):
         counts[0], first_rows[0] = placement.leading, placement.skip
         if len(counts) < 2 or counts.sum() != samples.shard_samples:
             raise miscount_error(samples.rows[0], is_mapped=bool(decoders.spec.counted))
-        fields = [offsets_from_sizes(counts)[:-1], first_rows]
+        columns = [offsets_from_sizes(counts)[:-1], first_rows]
         if self.lengths_vary:
-            fields.append(np.minimum(self.length, stops - first_rows))
-        return np.stack([field[counts > 0] for field in fields], axis=1)
+            columns.append(np.minimum(self.length, stops - first_rows))
+        return np.stack([column[counts > 0] for column in columns], axis=1)
 
     def prepare_gather(self, loaded: LoadedWindows, kinds: Sequence[Self]) -> GatherFactory:
         return functools.partial(SeriesGather, SeriesTables(loaded, kinds))
 
     def _run_offsets(self, samples: SampleSlice, decoders: DecoderChain, context: LoadContext) -> Ints:
-        """Read where the shard's runs start. Counting has checked the times, so they are read only to find gaps."""
+        """Find where the shard's runs start. Keys that a transform gives are read anew, in case they have changed."""
+        shard, spec = samples.rows[0], decoders.spec
+        if not spec.counted and (offsets := self.known_runs.get(shard)) is not None:
+            return offsets
+        # Counting has checked the order of the times, so they are needed only to find gaps.
         series = self.series._replace(time=None) if self.series.max_gap is None else self.series
-        shard, spec, names = samples.rows[0], decoders.spec, sorted({path[0] for path in series.sort_order})
+        names = sorted({path[0] for path in series.sort_order})
         reader = ShardReader(spec.view, tuple(names), TransformChain.giving(names, spec.counted.steps))
         with context.stage("transform") if reader.transform else context.fetching(shard.file):
             footer = decoders.resources.footers.of(shard.file)
-            return runs_in_shard(series, self.errors(), reader, shard, footer).offsets
+            offsets = runs_in_shard(series, self.errors(), reader, shard, footer).offsets
+        if not spec.counted:
+            self.known_runs.put(shard, offsets)
+        return offsets

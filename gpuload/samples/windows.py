@@ -12,7 +12,6 @@ from gpuload.columns.fields import Fields
 from gpuload.columns.specs import Name
 from gpuload.dataset.dataset import Dataset, as_dataset
 from gpuload.dataset.index import SampleCounts
-from gpuload.digests import fields_beyond
 from gpuload.errors import OptionError
 from gpuload.samples.kind import SampleIndex, SampleSource
 from gpuload.samples.series_counting import count_samples_in_series
@@ -97,8 +96,7 @@ class WindowsKind(SeriesKind):
         return SeriesStyle(RowAxes.PADDED if self.lengths_vary else RowAxes.FULL, self.length, joins_jagged=False)
 
     def key(self) -> list[object]:
-        later = fields_beyond(self, "length", "stride", "series", "static")
-        return ["windows", self.length, self.stride, *self.series.key(), *later]
+        return ["windows", self.length, self.stride, *self.series_key()]
 
     def describe(self) -> str:
         options = f"{self.length}, {self.stride}, {self.series.describe()}, max_gap={self.series.max_gap}"

@@ -10,6 +10,8 @@ import pytest
 
 import gpuload as gl
 from gpuload.cli.main import main
+from gpuload.samples import series_kind
+from gpuload.samples.series import runs_in_shard
 from tests.bucket import Bucket
 from tests.samples.checks import NUMBER, QUIET, check_order, check_resumes, real, table_of, write_randomly
 from tests.support import flat, refused, write, write_at
@@ -57,6 +59,8 @@ def random_case(folder, rng):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_groups_and_their_order_are_the_references(tmp_path, seed, request, monkeypatch):
+    if seed % 3 == 0:  # loads then read the keys, as they do when the counts come from an index file
+        monkeypatch.setattr("gpuload.samples.series._MOST_KEPT_BYTES", 0)
     if seed % 2:
         request.getfixturevalue("small_blocks")
         monkeypatch.setattr("gpuload.parquet.row_group._SCAN_BYTES", 200)
@@ -160,6 +164,15 @@ def test_the_index_file_keeps_the_counts(tmp_path):
         groups = gl.Groups(gl.Dataset(path.name, filesystem=bucket, index=tmp_path / "_index"), "key", last=last)
         assert bool(bucket.reads) == is_first
         assert (ids_by_group(groups), groups.longest) == ([expected, [3, 4]], len(expected))
+
+
+def test_the_keys_are_read_only_once(tmp_path, monkeypatch):
+    path, reads = write(tmp_path, {"key": [1, 1, 2, 3, 3, 4]}, 3), []
+    monkeypatch.setattr(series_kind, "runs_in_shard", lambda *args: reads.append(args) or runs_in_shard(*args))
+    for expected_reads in 0, 2:  # the second time, the counts come from the index file
+        groups = gl.Groups(gl.Dataset(path, index=tmp_path / "_index"), "key")
+        assert ids_by_group(groups) == ids_by_group(groups) == [[0, 1], [2], [3, 4], [5]]
+        assert len(reads) == expected_reads
 
 
 def test_a_folder_cache_serves_any_arrangement_and_tells_keys_apart(tmp_path):

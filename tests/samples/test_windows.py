@@ -66,6 +66,8 @@ def random_case(folder, rng, admits_short=False, skip_filtered=False):
 @pytest.mark.parametrize("seed", range(90))
 def test_windows_and_their_order_are_the_references(tmp_path, seed, small_blocks, monkeypatch):
     monkeypatch.setattr("gpuload.parquet.row_group._SCAN_BYTES", 200)
+    if seed % 2:  # loads then read the keys, as they do when the counts come from an index file
+        monkeypatch.setattr(series, "_MOST_KEPT_BYTES", 0)
     rng = random.Random(seed)
     case = random_case(tmp_path / "data", rng, admits_short=seed >= 45, skip_filtered=seed % 3 == 0)
     check_order(*case, read, rng, columns=COLUMNS, cache=tmp_path if seed % 4 == 0 else None)

@@ -1,0 +1,22 @@
+"""The recipes for Groups run from files to a trained model."""
+
+import runpy
+
+import pytest
+import torch
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [
+        ("predict_next_item", 0.8),  # a tenth of the events are random, and guessing gives 0.025
+        ("learn_to_rank", 0.93),
+    ],
+)
+def test_a_recipe_learns(name, least, tmp_path):
+    torch.manual_seed(0)
+    assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"](tmp_path) > least
