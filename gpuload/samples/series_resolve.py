@@ -1,5 +1,6 @@
 """Resolving `columns` for Windows and Groups. Blocks hold plain rows, and each output says how it arranges them."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,9 +44,9 @@ class SampleLengths(NamedTuple):
         by_shard = counts.details["longest"]
         longest, covered = int(by_shard.max()), int(counts.units.sum()) - counts.dropped
         mean = covered / int(counts.samples.sum())
-        # A batch seldom has more samples than a shard, and if shards are tiny, the guess takes over.
-        in_batch = max(float(np.average(by_shard, weights=counts.samples)), min(longest, _LONGEST_OVER_MEAN * mean))
-        return cls(mean, in_batch, longest)
+        # The guess is too low if a few samples are far longer, and a shard's longest is too high for a small batch.
+        guess, in_shard = min(longest, _LONGEST_OVER_MEAN * mean), float(np.average(by_shard, weights=counts.samples))
+        return cls(mean, max(guess, math.sqrt(guess * in_shard)), longest)
 
 
 class SeriesResolver:
