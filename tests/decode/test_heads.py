@@ -1,0 +1,96 @@
+"""The page decoder's way with the first few rows of a shard. pyarrow is its oracle."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import gpuload as gl
+from gpuload.decode.base import DecodeResources
+from gpuload.decode.choose import choose_decoders
+from gpuload.decode.context import LoadContext
+from gpuload.decode.pages import chunks
+from gpuload.decode.pages.chunks import PageError
+from gpuload.decode.pages.columns import OpenShard
+from gpuload.decode.pages.heads import HeadDecoder
+from gpuload.decode.pages.scratch import Scratch
+from gpuload.decode.pages.stored import StoredBytes
+from gpuload.device.cpu import CpuDevice
+from tests.decode import fuzz
+from tests.decode.pages import TYPES, write_random_file
+from tests.support import flat, write
+
+
+def load_head(data, columns, rows, decoder="auto"):
+    """Return the bytes of each output, and the numbers of those that the first decoder gave."""
+    spec, context = gl.Loader(data, 1, columns=columns)._factory.sources.all[0].spec, LoadContext(CpuDevice())
+    chain = choose_decoders(spec, DecodeResources(context.device, cores=1, open_shards=1), decoder, None)
+    head = next(data._index.shards())._replace(stop=rows)
+    (block,) = chain.load_head(head, context)
+    parts = {number: [bytes(one.view("u1")) for one in part if one] for number, part in block.parts.items()}
+    return (block.rows, parts, block.objects), list(chain._decoders[0].decode_head(head, context))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_head_has_pyarrows_values(tmp_path, seed):
+    rng, path = np.random.default_rng(seed), tmp_path / "data.parquet"
+    options = {"use_byte_stream_split": False}
+    if seed % 3:  # large pages, of which only the start is decompressed
+        options |= {"compression": "snappy", "data_page_size": 1 << 20, "dictionary_pagesize_limit": 1 << 20}
+    spec = write_random_file(rng, path, TYPES[seed % len(TYPES)], rng.choice(["flat", "field"]), 15_000, **options)
+    data = gl.Dataset(path, filters=pc.bit_wise_and(pc.field("id"), 5) == 4 if seed % 4 == 0 else None)
+    columns, rows = {"x": spec, "id": "id"}, int(rng.choice([1, 9, 300, 3000]))
+    head, by_pages = load_head(data, columns, rows)
+    assert head == load_head(data, columns, rows, "arrow")[0]
+    assert 1 in by_pages
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dictionary": False}, {"data_page_version": "2.0", "use_dictionary": False}]
+)
+def test_a_large_page_is_not_decompressed_whole(tmp_path, monkeypatch, options):
+    data = gl.Dataset(write(tmp_path, {"x": np.arange(50_000) * 1000}, **options))
+    monkeypatch.setattr(chunks, "DECOMPRESSORS", {1: lambda _, plain: pytest.fail(f"{len(plain)} bytes")})
+    assert load_head(data, ["x"], 100) == ((100, {0: [(np.arange(100) * 1000).tobytes()]}, {}), [0])
+
+
+def test_pyarrow_reads_lists_strings_and_what_a_sorted_dictionary_hides(tmp_path):
+    words = pa.DictionaryArray.from_arrays(np.arange(9000, dtype="i4")[::-1], [f"word {i}" for i in range(9000)])
+    data = gl.Dataset(write(tmp_path, {"list": [[1, 2]] * 9000, "word": words}))
+    for columns, expected in (["list", "word", "id"], [2]), ({"word": gl.Hashed("word", 1 << 40), "id": "id"}, []):
+        head, by_pages = load_head(data, columns, 5)
+        assert (head[:2], by_pages) == (load_head(data, columns, 5, "arrow")[0][:2], expected)
+        assert flat(array.to_pylist() for array in head[2].values()) in ([], words[:5].to_pylist())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_damage_makes_no_kernel_leave_its_buffers_or_differ_from_pyarrow(tmp_path, monkeypatch, seed):
+    def write_file(rng, path, *_, **__):
+        values = pa.array(rng.integers(0, 3000, 6000) ** 2, mask=rng.random(6000) < 0.1 * (seed // 2))
+        write(path.parent, {"x": values}, use_dictionary=bool(seed % 2)).rename(path)
+        return gl.Column("x", fill=0)
+
+    monkeypatch.setattr(fuzz, "write_random_file", write_file)
+    memory, outcomes, rows = fuzz.GuardedMemory(), Counter(), 40
+    victim = fuzz.Victim(seed, tmp_path, memory)
+    for case in range(300):
+        rng = random.Random(case)
+        contents = fuzz.mutated(rng, victim.contents, victim.chunk[0], victim.chunk[0] + rng.choice([400, 3000]), 1)
+        memory.reset(contents, at_end=case % 4 > 0)
+        stored = StoredBytes(victim.file, [victim.chunk], Scratch(memory.empty))
+        head = victim.shard._replace(stop=rows)
+        try:
+            (column,) = victim.reader.read(
+                OpenShard(head, victim.footer, HeadDecoder(stored, memory.empty), None, memory, memory)
+            ).values()
+        except PageError:
+            outcomes["refused"] += 1
+            continue
+        if theirs := victim.by_pyarrow(contents):
+            values, valid, *_ = fuzz.comparable(column, rows, 8)
+            assert (values, valid) == (theirs[0][: len(values)], theirs[1][:rows])
+            outcomes["as pyarrow"] += 1
+    assert min(outcomes["refused"], outcomes["as pyarrow"]) > 5
