@@ -65,7 +65,7 @@ class SeriesErrors:
 
     @property
     def _random_names(self) -> str:
-        return f" A Delta table's files have random names, so each {self.noun} must lie in one file."
+        return f" A Delta table's files have random names, as do Iceberg's, so keep each {self.noun} in one file."
 
     @property
     def _how_to_sort(self) -> str:
