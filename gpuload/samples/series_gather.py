@@ -143,6 +143,8 @@ class _RowGather(Gather):
 class _JoinedGather(Gather):
     """Gathers each feature of a Jagged as one list for each sample. `spans` has the rows that each output takes."""
 
+    joins_rows = True
+
     def __init__(self, tables: GatherTables, chunk: Chunk, layout: Layout, spans: Mapping[int, RowSpans]) -> None:
         super().__init__(tables, replace(chunk, interleaving=None))
         self.layout, self._spans = layout, spans

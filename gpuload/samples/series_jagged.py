@@ -37,6 +37,8 @@ def plan_joined_features(
         spans, (offset_addresses, value_addresses) = rows[number], tables.list_addresses[number]
         starts = _read_offsets(spans.picks, offset_addresses)
         stops = _read_offsets(spans.picks + spans.lengths, offset_addresses)
+        if feature.max_length:
+            starts, stops = _cut(starts, stops, spans, feature.max_length, feature.keeps_end)
         lists = (first_lists + position * sizes[batches])[spans.samples]
         by_feature.append((lists, value_addresses[spans.blocks] + starts * feature.itemsize, stops - starts))
     lists, sources, span_lengths = map(np.concatenate, zip(*by_feature, strict=True))
@@ -51,6 +53,15 @@ def plan_joined_features(
     offsets = list_offsets[batch_lists[batch] + list_in_batch] - list_offsets[batch_lists[batch]]
     counts = np.diff(list_offsets[offsets_from_sizes(np.repeat(sizes, len(features)))])
     return JoinedPlan(table, np.diff(list_offsets), offsets, counts.reshape(len(sizes), len(features)))
+
+
+def _cut(starts: Ints, stops: Ints, spans: RowSpans, limit: int, keeps_end: bool) -> tuple[Ints, Ints]:
+    """Narrow each span's range of values, so that those of one sample come to no more than `limit`."""
+    offsets, first_spans = offsets_from_sizes(stops - starts), np.flatnonzero(spans.rows_before == 0)
+    sample_offsets = np.append(offsets[first_spans], offsets[-1])
+    first_kept = sample_offsets[1:] - limit if keeps_end else sample_offsets[:-1]
+    lows = starts + first_kept[spans.samples] - offsets[:-1]
+    return lows.clip(starts, stops), (lows + limit).clip(starts, stops)
 
 
 def _read_offsets(picks: Ints, addresses: Ints) -> Ints:

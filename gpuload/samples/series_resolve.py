@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuload.columns.inputs import NumericColumnFinder
 from gpuload.columns.layout import Layout
-from gpuload.columns.outputs import DenseOutput, JaggedFeature, NumericOutput, ObjectOutput, Output, Padding
+from gpuload.columns.outputs import DenseOutput, JaggedFeature, ListOutput, NumericOutput, ObjectOutput, Output, Padding
 from gpuload.columns.paths import ColumnPath, format_column
 from gpuload.columns.resolve import check_padding, columns_as_dict
 from gpuload.columns.specs import Column, Jagged, Padded, Ragged, Stack
@@ -61,7 +61,7 @@ class SeriesResolver:
     def layouts(self) -> tuple[Layout, Layout]:
         """Return the layouts of a block and of a batch."""
         request, arrangers = self._request, dict[str, Padded | Ragged]()
-        if request.columns is not None and self._style.axes is RowAxes.PADDED:
+        if request.columns is not None:
             specs = dict(columns_as_dict(request.columns))
             for key, spec in specs.items():
                 if isinstance(spec, Padded | Ragged) and (row_spec := self._row_spec(key, spec)):
@@ -77,24 +77,35 @@ class SeriesResolver:
             else output
             for output in blocks.outputs
         )
-        return blocks, Layout.of(tuple(outputs), request.info)
+        batches = Layout.of(tuple(outputs), request.info)
+        _check_width_groups(batches)
+        return blocks, batches
 
     def _row_spec(self, key: str, spec: Padded | Ragged) -> object:
         """If `spec` arranges a sample's rows, return the spec of one row. Return None if it is about a list column."""
         if isinstance(spec.name, Jagged):
             raise OptionError(f"{type(spec).__name__} cannot go around a Jagged. Give {key!r} the Jagged alone.")
-        if isinstance(spec.name, Column | Stack | Ragged | Padded):
-            for option in "dtype", "fill", "unit":
+        inner = spec.name if isinstance(spec.name, Column | Stack | Ragged | Padded) else None
+        if self._style.axes is RowAxes.FULL:
+            if inner:
+                raise OptionError(
+                    f"Every window has {self._style.width} rows, so {key!r} needs no {type(spec).__name__} around its "
+                    f"{type(inner).__name__}. That is for Groups, and for Windows with min_length=."
+                )
+            return None
+        if inner:
+            for option in "dtype", "fill", "shape", "unit":
                 if getattr(spec, option) is not None:
                     raise OptionError(
                         f"The outer {type(spec).__name__} of {key!r} only arranges rows. Give {option}= to the "
-                        f"{type(spec.name).__name__} inside it."
+                        f"{type(inner).__name__} inside it."
                     )
-            return spec.name
+            return inner
         column = self._finder.find_one(spec, spec.name)
-        if column.width is None or (column.form == "list" and self._is_static(column.path)):
+        paths = [member.path for member in column.crossed or [column]]
+        if column.width is None or (column.form == "list" and all(map(self._is_static, paths))):
             return None
-        return Column(spec.name, dtype=spec.dtype, fill=spec.fill, unit=spec.unit)
+        return Column(spec.name, dtype=spec.dtype, fill=spec.fill, shape=spec.shape, unit=spec.unit)
 
     def _arranged(self, output: Output, arranger: Padded | Ragged | None, *, is_static: bool) -> SeriesOutput:
         is_joined, pad_value = isinstance(output, JaggedFeature) and self._style.joins_jagged, 0
@@ -154,3 +165,18 @@ class SeriesResolver:
 
     def _is_static(self, column: ColumnPath) -> bool:
         return any(column[: len(path)] == path for path in self._static)
+
+
+def _check_width_groups(batches: Layout) -> None:
+    """The rows of each arrangement are gathered apart, so only lists of one arrangement can share a width."""
+    first_members: dict[str, SeriesOutput] = {}
+    for output in batches.outputs_of(SeriesOutput).values():
+        padding = output.row_output.padding if isinstance(output.row_output, ListOutput) else None
+        if padding and padding.width_group is not None:
+            first = first_members.setdefault(padding.width_group, output)
+            if first.arrangement != output.arrangement:
+                raise OptionError(
+                    f"{format_column(first.key)} and {format_column(output.key)} share "
+                    f"width_group={padding.width_group!r}, so they must take the same rows of a sample. Make both "
+                    "static or neither, or give each a length=."
+                )

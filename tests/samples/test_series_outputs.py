@@ -24,6 +24,7 @@ def path(tmp_path):
         "vector": pa.array([[i, -i] for i in range(1, 5)], pa.list_(pa.int8(), 2)),
         "tags": [[1], [], [2, 3], [4]],
         "blob": [b"a", b"b", b"", None],
+        "seen": [[{"item": 5, "pair": [i, 1]}] * (i % 3) for i in range(4)],
         "point": [{"u": i, "v": 9 - i} for i in range(4)],
     }
     return write(tmp_path, table, 2)
@@ -84,6 +85,14 @@ def only(source, spec):
         (gl.Padded(gl.Ragged("tags"), side="left"), ("RaggedBatch", [1, 2, 3, 4], [0, 1, 1, 3, 3, 3, 4])),
         (gl.Padded("tags", max_length=1), ("PaddedBatch", [[[1], [0], [2]], [[4], [0], [0]]], [[1, 0, 1], [1, 0, 0]])),
         (gl.Jagged(["item", "tags", "age"]), (2, [7, 9, 6, 1, 2, 3, 4, 30, 50], [2, 1, 3, 1, 1, 1])),
+        (gl.Jagged(["tags", "id"], max_length=2), (2, [1, 2, 4, 0, 1, 3], [2, 1, 2, 1])),
+        (gl.Jagged(["tags", "id"], max_length={"id": 1}, truncate="left"), (2, [1, 2, 3, 4, 2, 3], [3, 1, 1, 1])),
+        (("seen", "item"), ("RaggedBatch", [5, 5, 5], [0, 0, 1, 3, 3, 3, 3])),
+        (gl.Jagged([("seen", "item")]), (2, [5, 5, 5], [3, 0])),
+        (
+            gl.Padded(("seen", "pair"), shape=2, max_length=1, value=9),
+            ("PaddedBatch", [[[[9, 9]], [[1, 1]], [[2, 1]]], [[[9, 9]]] * 3], [[0, 1, 1], [0, 0, 0]]),
+        ),
     ],
     ids=str,
 )
@@ -110,6 +119,44 @@ def test_what_a_spec_gives_for_short_windows(path, spec, expected):
     assert only(gl.Windows(path, 4, by="user", static="age", min_length=1), spec) == expected
 
 
+@pytest.mark.parametrize("min_length", [None, 1])
+def test_specs_of_rows_give_the_same_values_in_windows(path, min_length):
+    columns = {
+        "crossed": gl.Crossed(["user", "id"], 10**9),
+        "items": gl.Padded(("seen", "item"), max_length=1, multiple_of=2),
+        "pairs": gl.Ragged(("seen", "pair"), shape=2),
+        "jagged": gl.Jagged(["tags"], max_length=1, truncate="left"),
+    }
+    (rows,), (windows,) = (
+        gl.Loader(source, 4, columns=columns) for source in (path, gl.Windows(path, 2, 2, min_length=min_length))
+    )
+    crossed = windows["crossed"].values if min_length else windows["crossed"]
+    assert crossed.equal(rows["crossed"].view(2, 2))
+    assert windows["items"].values.equal(rows["items"].values.view(2, 2, 2))
+    assert windows["items"].mask.equal(rows["items"].mask.view(2, 2, 2))
+    assert (plain(windows["pairs"]), plain(windows["jagged"])) == (plain(rows["pairs"]), plain(rows["jagged"]))
+
+
+def test_a_crossed_is_static_only_if_all_its_columns_are(path):
+    groups, (mixed, static) = gl.Groups(path, "user", static=["user", "age"]), (["user", "id"], ["user", "age"])
+    by_row = only(path, gl.Crossed(mixed, 10**9))
+    assert only(groups, gl.Ragged(gl.Crossed(mixed, 10**9))) == ("RaggedBatch", by_row, [0, 3, 4])
+    assert only(groups, gl.Crossed(static, 10**9)) == only(path, gl.Crossed(static, 10**9))[::3]
+
+
+def test_lists_share_a_width_only_if_they_take_the_same_rows(path):
+    columns = {"a": gl.Padded("tags", max_length=1, width_group="g"), "b": gl.Padded(("seen", "item"), width_group="g")}
+    (batch,) = gl.Loader(gl.Groups(path, "user"), 2, columns=columns)
+    assert batch["a"].values.shape == batch["b"].values.shape == (2, 3, 2)
+    with refused(ValueError, "'a' and 'b' share width_group='g', so they must take the same rows"):
+        gl.Loader(gl.Windows(path, 2, static="tags"), 2, columns=columns)
+
+
+def test_full_windows_have_no_rows_to_pad(path):
+    with refused(ValueError, "needs no Padded around its Stack.* min_length="):
+        only(gl.Windows(path, 2), gl.Padded(gl.Stack(["id"])))
+
+
 def test_the_mask_has_no_axis_for_features_and_outputs_share_no_lengths(path):
     columns = {"id": "id", "right": "vector", "left": gl.Padded("vector", side="left")}
     (batch,) = gl.Loader(gl.Groups(path, "user"), 2, columns=columns)
@@ -124,6 +171,9 @@ def test_the_weights_of_a_jagged_are_joined_and_checked(path):
     assert batch["it"].weights.tolist() == [0.5, 2.5, 3.5]
     with refused(ValueError, "'id' does not have a weight for each value of 'item'"):
         only(groups, gl.Jagged(["item"], weights=["id"]))
+    shifted = gl.Groups(write(path.parent / "shifted", {"user": [1, 1], "item": [7, None], "x": [None, 0.5]}), "user")
+    with refused(ValueError, "'x' does not have a weight for each value of 'item'"):
+        only(shifted, gl.Jagged(["item"], weights=["x"]))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +213,7 @@ def test_arrangements_agree_with_plain_python_across_blocks_and_batches(tmp_path
         "pairs": gl.Padded(gl.Stack(["id", "key"]), value=-1, **how),
         "tags": gl.Padded(gl.Padded("tags", length=2), **how),
         "ragged": gl.Ragged("id"),
-        "jagged": gl.Jagged(["tags", "key", "id"]),
+        "jagged": gl.Jagged(["tags", "key", "id"], max_length=limit, truncate=truncate),
     }
 
     def arranged(rows, width, padding):
@@ -184,5 +234,6 @@ def test_arrangements_agree_with_plain_python_across_blocks_and_batches(tmp_path
         assert batch["text"] == [list(map(str, group)) for group in ids]
         assert plain(batch["ragged"])[1:] == (flat(ids), [0, *itertools.accumulate(map(len, ids))])
         lists = [*map(flat, tags), *([key] for key in keys), *ids]
+        lists = [values[-limit:] if truncate == "left" else values[:limit] for values in lists]
         assert plain(batch["jagged"]) == (len(keys), flat(lists), list(map(len, lists)))
     assert sorted(seen) == list(range(60))
