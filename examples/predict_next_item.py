@@ -58,7 +58,7 @@ def main(folder: Path) -> float:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = NextItem(len(vocabulary)).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for batch in gl.Loader(histories(train), 64, columns=columns, shuffle=True, drop_last=True, steps=200):
+    for batch in gl.Loader(histories(train), 64, columns=columns, shuffle=True, drop_last=True, steps=120):
         items = batch["items"].values
         scores = model(items, batch["country"])
         optimizer.zero_grad()

@@ -85,7 +85,7 @@ def runs_in_shard(
             last_time, first_time = times[-1:].copy(), times[:1].copy() if first_time is None else first_time
         breaks.append(row + np.flatnonzero(starts_run))
         last_key, row = hashes[-1], row + len(batch)
-    offsets = np.concatenate([*(breaks or [[0]]), [shard.shard_rows]])
+    offsets = np.append(np.concatenate(breaks) if breaks else 0, shard.shard_rows)
 
     first_row, last_row = 0, footer.rows[shard.group] - 1
     if mask is not None and not series.skip_filtered:

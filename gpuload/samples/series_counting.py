@@ -40,7 +40,7 @@ class _Outline(NamedTuple):
 class _OuterSamples(NamedTuple):
     """For each shard, the samples that start in its first run; or those that start in its last."""
 
-    count: Ints
+    samples: Ints
     skip: Ints  # the rows of the shard before the first of them
     reach: Ints
     length: Ints
@@ -97,12 +97,12 @@ def _join_outlines(kind: SeriesKind, outlines: list[_Outline], continues: Bools,
         return spread
 
     leading, trailing = samples_between(starts, starts + head), samples_between(stops - tail, stops)
-    details = {"skips": leading.skip, "leading": leading.count}
+    details = {"skips": leading.skip, "leading": leading.samples}
     if kind.lengths_vary:
         details["longest"] = np.max([leading.length, inner_longest, trailing.length], axis=0)
     outer_runs = np.unique(breaks.searchsorted(np.append(starts, tail_starts), "right") - 1)
     return SampleCounts(
-        samples=for_all_shards(leading.count + inner_samples + trailing.count),
+        samples=for_all_shards(leading.samples + inner_samples + trailing.samples),
         units=shard_rows,
         reach=for_all_shards(np.max([leading.reach, inner_reach, trailing.reach], axis=0)),
         dropped=int(offsets[-1]) - kind.rows_covered(np.diff(breaks)[outer_runs]) - int(inner_rows.sum()),

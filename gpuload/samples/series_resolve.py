@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,9 +83,10 @@ class SeriesResolver:
 
     def _row_spec(self, key: str, spec: Padded | Ragged) -> object:
         """If `spec` arranges a sample's rows, return the spec of one row. Return None if it is about a list column."""
-        if isinstance(spec.name, Jagged):
+        name: Any = spec.name
+        if isinstance(name, Jagged):
             raise OptionError(f"{type(spec).__name__} cannot go around a Jagged. Give {key!r} the Jagged alone.")
-        inner = spec.name if isinstance(spec.name, Column | Stack | Ragged | Padded) else None
+        inner = name if isinstance(name, Column | Stack | Ragged | Padded) else None
         if self._style.axes is RowAxes.FULL:
             if inner:
                 raise OptionError(
@@ -101,11 +102,11 @@ class SeriesResolver:
                         f"{type(inner).__name__} inside it."
                     )
             return inner
-        column = self._finder.find_one(spec, spec.name)
+        column = self._finder.find_one(spec, name)
         paths = [member.path for member in column.crossed or [column]]
         if column.width is None or (column.form == "list" and all(map(self._is_static, paths))):
             return None
-        return Column(spec.name, dtype=spec.dtype, fill=spec.fill, shape=spec.shape, unit=spec.unit)
+        return Column(name, dtype=spec.dtype, fill=spec.fill, shape=spec.shape, unit=spec.unit)
 
     def _arranged(self, output: Output, arranger: Padded | Ragged | None, *, is_static: bool) -> SeriesOutput:
         is_joined, pad_value = isinstance(output, JaggedFeature) and self._style.joins_jagged, 0

@@ -83,7 +83,7 @@ class ArrangedRows:
         """For each batch in turn, list the slots at which its samples start and the last one ends, counted from 0."""
         batches, samples = expand_repeats(np.diff(self._batch_offsets) + 1)
         first_samples = self._batch_offsets[batches]
-        return self._sample_slots[first_samples + samples] - self._sample_slots[first_samples]
+        return np.asarray(self._sample_slots[first_samples + samples] - self._sample_slots[first_samples])
 
     def span_table(self, block_addresses: Ints, width: int, itemsize: int) -> Ints:
         """Return the table with which `gather_spans` copies rows of `width` values from these blocks."""
