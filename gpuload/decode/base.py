@@ -12,7 +12,7 @@ from enum import Enum, auto
 from threading import Semaphore
 from typing import NamedTuple, TypeVar
 
-from gpuload.decode.blocks import Block
+from gpuload.decode.blocks import Block, BlockPart
 from gpuload.decode.context import LoadContext
 from gpuload.device.base import Device
 from gpuload.parquet.footer_cache import FooterCache
@@ -83,6 +83,10 @@ class Decoder(ABC):
         The last decoder of a chain runs first, and divides each slice into blocks. The others find those blocks in
         the job, and add their outputs to them.
         """
+
+    def decode_head(self, head: ShardSlice, context: LoadContext) -> dict[int, BlockPart]:
+        """Decode any outputs of a shard's first few rows that this does faster than pyarrow, which does the rest."""
+        return {}
 
 
 def staged_calls(cudf_calls: int) -> int:

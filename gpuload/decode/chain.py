@@ -48,7 +48,10 @@ class DecoderChain:
 
     def load_head(self, shard_slice: ShardSlice, context: LoadContext) -> list[Block]:
         """Load the first few rows of a shard, and fetch little more than those."""
-        return self._arrow.read_blocks(shard_slice, tuple(self._outputs), context, is_head=True)
+        parts = self._decoders[0].decode_head(shard_slice, context)
+        others = tuple(number for number in self._outputs if number not in parts)
+        (block,) = self._arrow.read_blocks(shard_slice, others, context, is_head=True)
+        return [block._replace(parts=block.parts | parts)]
 
     def _decode(self, slices: list[ShardSlice], plans: _Plans, context: LoadContext) -> list[list[Block]]:
         plans = {decoder: self._failed.get(plan, plan) for decoder, plan in plans.items()}

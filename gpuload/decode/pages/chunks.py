@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import cramjam
 import numpy as np
@@ -46,9 +47,7 @@ class ChunkDecoder:
         while position >= 0:
             piece = self._source.read(position, wanted)
             stored = np.asarray(piece.data.toreadonly())  # as for footers, so that `thrift.walk` is compiled once
-            damaged, position, wanted, count, plain_bytes, most_levels = find_pages(
-                stored, piece.address, piece.position, columns, self._pages, *self._thrift_scratch
-            )
+            damaged, position, wanted, count, plain_bytes, most_levels = self._find_pages(stored, piece, columns)
             _raise_if(damaged)
             if not count:
                 continue
@@ -67,6 +66,9 @@ class ChunkDecoder:
                 nbytes = int(last[t.DICTIONARY_COUNT] * last[t.VALUE_BYTES])
                 dictionary = Buffer.of(Buffer(int(last[t.DICTIONARY]), nbytes, ids).view(np.uint8).copy())
                 last[t.DICTIONARY] = dictionary.address
+
+    def _find_pages(self, stored: Any, piece: Piece, columns: Ints) -> tuple[int, int, int, int, int, int]:
+        return find_pages(stored, piece.address, piece.position, columns, self._pages, *self._thrift_scratch)
 
 
 def _unpack(pages: Ints, piece: Piece, plain: memoryview) -> None:

@@ -116,6 +116,9 @@ class GroupReader:
         table[:, t.MOST_PAGE_BYTES] = chunks[:, thrift.PLAIN_BYTES].clip(_LEAST_PAGE_LIMIT, _MOST_PAGE_LIMIT)
         table[:, t.ROWS], table[:, t.NEXT_PAGE] = opened.footer.rows[opened.shard.group], chunk_starts(chunks)
         table[:, t.CHUNK_END] = table[:, t.NEXT_PAGE] + chunks[:, thrift.STORED_BYTES]
+        if not (head := opened.shard).is_whole:
+            stored_rows = head.stop if opened.kept_rows is None else opened.kept_rows[-1] + 1
+            table[:, t.ROWS] = table[:, t.LEVELS] = stored_rows
         return table
 
     def _encode_strings(self, where: ShardSlice, number: int, offsets: Ints, text: Buffer) -> Buffer:

@@ -12,12 +12,13 @@ import numpy as np
 from gpuload.columns.outputs import InputColumn, NumericOutput
 from gpuload.columns.paths import format_column
 from gpuload.decode.base import Cause, DecodeJob, DecodePlan, Decoder, DecodeResources, DecoderFailure, Fallback
-from gpuload.decode.blocks import DecodedColumn
+from gpuload.decode.blocks import Block, BlockPart, DecodedColumn
 from gpuload.decode.column_groups import group_columns
 from gpuload.decode.context import LoadContext
 from gpuload.decode.encode import IdEncoder
 from gpuload.decode.pages.chunks import ChunkDecoder, PageError
 from gpuload.decode.pages.columns import GroupReader, OpenShard
+from gpuload.decode.pages.heads import HeadDecoder
 from gpuload.decode.pages.scratch import Scratch
 from gpuload.decode.pages.stored import StoredBytes
 from gpuload.decode.pages.support import SchemaSupport
@@ -48,6 +49,8 @@ class PageDecoder(Decoder):
         by_schema = cachetools.cached(cachetools.LRUCache(_MOST_SCHEMAS), Footer.schema_key, threading.Lock())
         self._support_for = by_schema(functools.partial(SchemaSupport, spec))
         self._readers_for = functools.lru_cache(8 * _MOST_SCHEMAS)(functools.partial(_readers, spec, self._encoder))
+        numeric = spec.layout.outputs_of(NumericOutput).items()
+        self._head_outputs = [number for number, one in numeric if all(c.form == "scalar" for c in one.inputs)]
 
     def plan(self, slices: Sequence[ShardSlice], context: LoadContext) -> list[DecodePlan]:
         plans: list[DecodePlan] = []
@@ -72,6 +75,18 @@ class PageDecoder(Decoder):
             with context.fetching(shard.file):
                 shard.file.check_unchanged()
 
+    def decode_head(self, head: ShardSlice, context: LoadContext) -> dict[int, BlockPart]:
+        if head.file.store.remote or not self._head_outputs:  # pyarrow fetches only the start of each column chunk
+            return {}
+        (plan,), block = self.plan([head._replace(stop=head.shard_rows)], context), Block.empty(head)
+        refused = dict(plan.refused)
+        if outputs := tuple(number for number in self._head_outputs if number not in refused):
+            try:
+                self.decode(DecodeJob([head], [[block]], outputs), plan, context)
+            except DecoderFailure:  # this need not be damage: the writer may have sorted its dictionaries
+                self._head_outputs = []
+        return block.parts
+
     def read_groups(
         self, shard: ShardSlice, outputs: tuple[int, ...], plan: DecodePlan, context: LoadContext
     ) -> Generator[tuple[dict[int, NumericOutput], dict[InputColumn, DecodedColumn]], None, None]:
@@ -89,8 +104,10 @@ class PageDecoder(Decoder):
             with stored, context.holding(self._resources.core_turns):
                 with context.stage("decode"):
                     mask = row_group.row_mask(shard)
-                    kept_rows = None if mask is None else np.flatnonzero(mask.to_numpy(zero_copy_only=False))
-                chunks = ChunkDecoder(stored, self._scratch.empty)
+                    kept_rows = (
+                        None if mask is None else np.flatnonzero(mask.to_numpy(zero_copy_only=False))[: shard.stop]
+                    )
+                chunks = (ChunkDecoder if shard.is_whole else HeadDecoder)(stored, self._scratch.empty)
                 opened = OpenShard(shard, footer, chunks, kept_rows, self._scratch, context.device.host)
                 for reader in readers:
                     context.raise_if_stopped()
