@@ -11,7 +11,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, filters, handover, memory, plans, preparing, samples, startup, throughput, workloads
+from benchmarks import (
+    accuracy,
+    filters,
+    groups,
+    handover,
+    memory,
+    plans,
+    preparing,
+    samples,
+    startup,
+    throughput,
+    workloads,
+)
 from benchmarks.gpu import epochs, stages
 
 CPU_SUITES = {
@@ -23,6 +35,7 @@ CPU_SUITES = {
     "folder": throughput.measure_folder,
     "stores": lambda *args: importlib.import_module("benchmarks.stores").measure(*args),  # these need s3fs
     "samples": samples.measure,
+    "groups": groups.measure,
     "images": lambda *args: importlib.import_module("benchmarks.images").measure(*args),  # and this Pillow
     "memory": memory.measure,
     "startup": startup.measure,

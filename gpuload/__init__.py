@@ -14,6 +14,7 @@ __all__ = [
     "Column",
     "Dataset",
     "Error",
+    "Groups",
     "Hashed",
     "Index",
     "Jagged",
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from gpuload.loader.loader import Loader
     from gpuload.pipeline.stats import Stats
     from gpuload.preparing.prepare import prepare
+    from gpuload.samples.groups import Groups
     from gpuload.samples.mix import Mix
     from gpuload.samples.packed import Packed
     from gpuload.samples.windows import Windows
@@ -51,7 +53,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = (
         *("columns.batches", "columns.specs", "dataset.dataset", "errors", "loader.loader", "pipeline.stats"),
-        *("preparing.prepare", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
+        *("preparing.prepare", "samples.groups", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
     )
 
     def __getattr__(name):

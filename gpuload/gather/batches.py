@@ -93,7 +93,8 @@ class BatchDeliverer:
         batch_rows, weight_tensors = self._batch_rows(output), [None] * len(shapes)
         if weights:
             gathered, is_cut = self.gather.jagged(weights), any(one.max_length for one in weights.values())
-            if is_cut or not np.array_equal(gathered.lengths, lengths):  # cutting would hide a difference
+            # Cutting or joining lists would hide a difference.
+            if is_cut or self.gather.joins_rows or not np.array_equal(gathered.lengths, lengths):
                 self._check_weights(features, weights)
             weight_tensors = self._export(gathered.values, "float32", shapes)
         upload = self._device.upload

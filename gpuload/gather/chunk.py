@@ -53,6 +53,8 @@ class Gather:
     Here a sample is one row. Other kinds of sample override how picks become rows.
     """
 
+    joins_rows = False  # whether `jagged` makes one list of several rows
+
     def __init__(self, tables: GatherTables, chunk: Chunk) -> None:
         self.tables, self.chunk, self.layout, self.device = tables, chunk, tables.layout, tables.device
         self.samples = sum(chunk.sizes)

@@ -124,6 +124,9 @@ class PipelineFactory:
         )
         needs = self._memory_needs(orders, config.stepping.world_size, workers)
         device = open_device(config.gpu, needs.pool_bytes)
+        limit = options.memory_limit or device.free_bytes()
+        for source in sources.used:
+            source.index.kind.check_memory(source.index, source.layout, options.batch_size, limit)
         with self._explaining_grown_window(config):
             budget = divide_memory(
                 needs,

@@ -98,6 +98,9 @@ class SampleKind(ABC):
     def layouts(self, request: OutputRequest) -> tuple[Layout, Layout]:
         """Return the layout of a block, with the sizes of a row; and that of a batch."""
 
+    def check_memory(self, index: "SampleIndex", layout: Layout, batch_size: int, limit: int) -> None:  # noqa: B027
+        """Refuse a sample that cannot fit `limit` bytes. The budget itself goes by the sizes of shards."""
+
     # Which rows a load reads
 
     @abstractmethod

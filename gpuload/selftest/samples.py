@@ -4,12 +4,14 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
-from gpuload.columns.specs import Index, Seed
+from gpuload.columns.specs import Index, Padded, Ragged, Seed, Stack
 from gpuload.dataset.dataset import Dataset
 from gpuload.loader.loader import Loader
+from gpuload.samples.groups import Groups
 from gpuload.samples.mix import Mix
 from gpuload.samples.packed import Packed
 from gpuload.samples.windows import Windows
@@ -18,15 +20,24 @@ from gpuload.selftest.loaders import compare_with_cpu, to_comparable
 from gpuload.selftest.verdict import expect
 from gpuload.transform.spec import Transform
 
-KINDS = ("packed", "windows", "mix", "packed mix")
+KINDS = ("packed", "windows", "short windows", "groups", "mix", "packed mix")
+_SERIES_COLUMNS = every_kind.COLUMNS | {
+    "latest": Padded(Stack("x_1*", fill=0), max_length=4, truncate="left", side="left", value=-1),
+    "all_ids": Ragged("id"),
+}
 
 
-def make_source(sample_kind: str, data: Dataset) -> tuple[Packed | Windows | Mix, dict[str, Any]]:
+def make_source(sample_kind: str, data: Dataset) -> tuple[Packed | Windows | Groups | Mix, dict[str, Any]]:
     """Return a source of one of `KINDS` over the table of `every_kind`, and the loader options that go with it."""
     filtered = data.filter([("x_0", ">", -1.0)])
     if sample_kind == "windows":
         windows = Windows(filtered, 3, 2, time="id", static=["vector", "text", "words"])
         return windows, {"columns": every_kind.COLUMNS}
+    if sample_kind == "short windows":
+        return Windows(filtered, 5, 3, min_length=2), {"columns": _SERIES_COLUMNS}
+    if sample_kind == "groups":
+        keyed = filtered.map(_growing_keys, reads=["id"], passthrough=True)
+        return Groups(keyed, "key", time="id", last=12, static=["text", "words"]), {"columns": _SERIES_COLUMNS}
     if sample_kind == "mix":
         return Mix({"a": (data, 3), "b": (filtered, 1)}, source_column="source"), {"columns": every_kind.COLUMNS}
     outputs: Any = {
@@ -39,6 +50,11 @@ def make_source(sample_kind: str, data: Dataset) -> tuple[Packed | Windows | Mix
         packed if sample_kind == "packed" else Mix({"a": (packed, 1), "b": (Packed(data, "tokens", 9, **outputs), 2)})
     )
     return source, {"columns": {"number": Index(), "seed": Seed()}, "fill": 7}
+
+
+def _growing_keys(table: pa.Table) -> dict[str, Any]:
+    """Make groups of 1, 3, 5 and more rows."""
+    return {"key": np.sqrt(table["id"].to_numpy()).astype(np.int64)}
 
 
 def check_samples(gpu: int, folder: Path, rows: int, sample_kind: str) -> None:

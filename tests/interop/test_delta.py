@@ -118,6 +118,10 @@ def test_deletion_vectors_are_honoured(tmp_path, dataset):
     for _ in range(2):
         data = dataset(table, index=tmp_path / "index")
         assert (len(data), rows(data), rows(data.filter([("id", ">", 12)]))) == (len(live), live, live[11:])
+    keyed = data.map(lambda batch: {"key": batch["id"].to_numpy() // 20}, passthrough=True)
+    (batch,) = gl.Loader(gl.Groups(keyed, "key"), 9, columns={"id": gl.Ragged("id")})
+    assert [part.tolist() for part in batch["id"]] == [live, [0, 16, 34]]
+    assert len(gl.Windows(data, 20, skip_filtered=True)) == len(live) - 19
     (table / f"deletion_vector_{name}.bin").unlink()
     with refused(ValueError, "Cannot read the Delta table"):
         dataset(table)
