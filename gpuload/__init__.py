@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING
 from gpuload.version import __version__ as __version__
 
 __all__ = [
+    "Buckets",
     "Category",
     "Column",
+    "Crossed",
+    "CumulativeLengths",
     "Dataset",
     "Error",
     "Groups",
@@ -34,26 +37,35 @@ __all__ = [
     "Transform",
     "Windows",
     "prepare",
+    "to_batch",
+    "to_examples",
+    "transformers_inputs",
 ]
 
 if TYPE_CHECKING:
     from gpuload import cluster as cluster
     from gpuload.columns.batches import JaggedBatch, MaskedBatch, PaddedBatch, RaggedBatch
-    from gpuload.columns.specs import Category, Column, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
+    from gpuload.columns.specs import Category, Column, Crossed, Hashed, Index, Jagged, Padded, Ragged, Seed, Stack
     from gpuload.dataset.dataset import Dataset
     from gpuload.errors import Error, LoaderWarning
     from gpuload.loader.loader import Loader
+    from gpuload.pipeline.model_inputs import to_examples, transformers_inputs
     from gpuload.pipeline.stats import Stats
     from gpuload.preparing.prepare import prepare
+    from gpuload.samples.buckets import Buckets
     from gpuload.samples.groups import Groups
     from gpuload.samples.mix import Mix
     from gpuload.samples.packed import Packed
+    from gpuload.samples.packed_gather import CumulativeLengths
     from gpuload.samples.windows import Windows
+    from gpuload.serving.to_batch import to_batch
     from gpuload.transform.spec import Transform
 else:
     _MODULES = (
         *("columns.batches", "columns.specs", "dataset.dataset", "errors", "loader.loader", "pipeline.stats"),
-        *("preparing.prepare", "samples.groups", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
+        *("preparing.prepare", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
+        *("pipeline.model_inputs", "samples.buckets", "samples.groups", "samples.packed_gather"),
+        "serving.to_batch",
     )
 
     def __getattr__(name):
