@@ -35,13 +35,13 @@ class Job(NamedTuple):
     batch_size: int  # in groups
 
 
-def event_log(text_keys: bool = False) -> pa.Table:
-    """About 4 million events of 200,000 users. Half of them have up to 12 events, and a few have 500."""
+def event_log() -> pa.Table:
+    """About 4 million events of 200,000 users. Half of them have up to 13 events, and a few have 500."""
     rng = np.random.default_rng(0)
     sizes = np.ceil(rng.lognormal(2.5, 1, 200_000)).astype(int).clip(max=500)
     users, rows = np.repeat(np.arange(len(sizes)), sizes), sizes.sum()
     columns = {
-        "key": pc.utf8_lpad(pc.cast(users, pa.string()), 16, "0") if text_keys else users,
+        "key": users,
         "id": np.arange(rows),
         "time": rng.integers(1, 10**6, rows).cumsum().view("M8[us]"),
         "item": np.power(1e6, rng.random(rows)).astype(int),
@@ -65,7 +65,6 @@ def ranking_data() -> pa.Table:
 
 JOBS = {
     "events": Job(event_log, "time", ("id", "time", "item", "action"), 256),
-    "events by text": Job(functools.partial(event_log, text_keys=True), "time", ("id", "time", "item", "action"), 256),
     "ranking": Job(ranking_data, None, ("id", "relevance"), 32),
 }
 

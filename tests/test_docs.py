@@ -55,7 +55,7 @@ def test_the_reference_has_every_public_name_with_its_true_signature():
     name = rf"(?:[A-Z]|cluster\.|{'|'.join(filter(str.islower, gl.__all__))})[\w.]*"
     given = dict(re.findall(rf"`({name})(\([^`]*\))?`", page))
     given |= re.findall(rf"`({name})(\([^`]*\))`", page)
-    kinds = "Loader", "Dataset", "Packed", "Buckets", "Windows", "Mix"
+    kinds = "Loader", "Dataset", "Packed", "Buckets", "Windows", "Groups", "Mix"
     members = [f"{kind}.{name}" for kind in kinds for name in dir(getattr(gl, kind)) if name[0] != "_"]
     assert {*gl.__all__, *members, "cluster.launch"} - set(given) == set()
     for name in filter(given.get, given):

@@ -15,7 +15,7 @@ from gpuload.digests import fields_beyond
 from gpuload.storage.files import File
 from gpuload.transform.spec import BoundTransform
 
-_OUTPUT_FIELDS = ("key", "inputs", "rows_shape")  # the key and the shape matter only when gathering
+_OUTPUT_FIELDS = ("key", "inputs")  # the key matters only when gathering
 _FEATURE_FIELDS = ("name", "is_weight", "max_length", "keeps_end")
 _PADDING_FIELDS = ("length", "value", "left", "truncate", "max_length", "multiple_of", "width_group")
 

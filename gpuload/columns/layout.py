@@ -1,6 +1,5 @@
 """Layout: the outputs of a batch or a block, in order, with estimates of their size."""
 
-import math
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -27,7 +26,7 @@ class Layout:
         return cls(
             outputs,
             block_bytes=max(1.0, sum(output.block_bytes(info) for output in outputs)),
-            batch_bytes=max(1.0, sum(output.batch_bytes(info) * math.prod(output.rows_shape) for output in outputs)),
+            batch_bytes=max(1.0, sum(output.batch_bytes(info) for output in outputs)),
             decoded_bytes=max(1.0, sum(info.bytes_of(path) for path in decoded_columns)),
         )
 

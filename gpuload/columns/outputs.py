@@ -121,7 +121,6 @@ class OutputDeliverer(Protocol):
 class Output(ABC):
     key: ColumnPath  # its name in a batch; a struct's field lies in a nested dict
     inputs: tuple[InputColumn, ...]  # what decoders must give for it
-    rows_shape: tuple[int, ...] = field(default=(), kw_only=True)  # `(n,)` if a sample takes it from n rows
 
     @abstractmethod
     def deliver(self, number: int, deliverer: OutputDeliverer) -> list[Any]:

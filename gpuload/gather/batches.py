@@ -1,7 +1,6 @@
 """Turning a gathered chunk into batches: a tensor for each batch and output, handed to torch and put in dicts."""
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from gpuload.columns.batches import (
     RaggedBatch,
     ValueList,
 )
-from gpuload.columns.outputs import DenseOutput, JaggedFeature, ListOutput, ObjectOutput, Output, SampleNumberOutput
+from gpuload.columns.outputs import DenseOutput, JaggedFeature, ListOutput, ObjectOutput, SampleNumberOutput
 from gpuload.columns.paths import format_column
 from gpuload.device.base import Buffer, Fence, Shape
 from gpuload.errors import DataError
@@ -67,7 +66,7 @@ class BatchDeliverer:
         return self._export(buffer, dtype, self._shapes[sample_shape])
 
     def dense(self, number: int, output: DenseOutput) -> list[Any]:
-        part, shape = self._dense[number], (*output.rows_shape, *output.shape)
+        part, shape = self._dense[number], output.shape
         values = self.export_samples(part.values, output.dtype, shape)
         return list(map(MaskedBatch, values, self.export_samples(part.mask, "bool", shape))) if part.mask else values
 
@@ -75,13 +74,13 @@ class BatchDeliverer:
         values, counts, extents = self._lists[number]
         counts = self._device.upload(counts)
         if not output.padding:
-            offsets = self._export(counts, "int64", [(rows + 1,) for rows in self._batch_rows(output)])
+            offsets = self._export(counts, "int64", [(rows + 1,) for rows in self._sizes])
             shapes = [(items, *output.item_shape) for items in extents]
             return list(map(RaggedBatch, self._export(values, output.dtype, shapes), offsets))
         sizes_and_widths = zip(self._sizes, extents, strict=True)
-        shapes = [(size, *output.rows_shape, width, *output.item_shape) for size, width in sizes_and_widths]
+        shapes = [(size, width, *output.item_shape) for size, width in sizes_and_widths]
         padded = self._export(values, output.dtype, shapes)
-        lengths = self.export_samples(counts, "int64", output.rows_shape)
+        lengths = self.export_samples(counts, "int64")
         return list(map(LeftPaddedBatch if output.padding.left else PaddedBatch, padded, lengths))
 
     def jagged(self, output: JaggedFeature) -> list[Any]:
@@ -90,7 +89,7 @@ class BatchDeliverer:
         weights = {number: one for number, one in members if one.key == output.key and one.is_weight}
         values, lengths, offsets, counts = self.gather.jagged(features)
         names, shapes = [feature.name for feature in features.values()], [(sum(by_feature),) for by_feature in counts]
-        batch_rows, weight_tensors = self._batch_rows(output), [None] * len(shapes)
+        batch_rows, weight_tensors = self._sizes, [None] * len(shapes)
         if weights:
             gathered, is_cut = self.gather.jagged(weights), any(one.max_length for one in weights.values())
             # Cutting or joining lists would hide a difference.
@@ -112,11 +111,9 @@ class BatchDeliverer:
         ]
 
     def objects(self, number: int, output: ObjectOutput) -> list[Any]:
-        values = self.gather.objects(number, output).reshape(-1, *output.rows_shape)
+        values = self.gather.objects(number, output)
         container = BytesList if output.value_type == "bytes" else ValueList
         batches = itertools.pairwise(itertools.accumulate(self._sizes, initial=0))
-        if output.rows_shape:
-            return [ValueList(map(container, values[start:stop].tolist())) for start, stop in batches]
         return [container(values[start:stop].tolist()) for start, stop in batches]
 
     def sample_numbers(self, number: int, output: SampleNumberOutput) -> list[Any]:
@@ -131,9 +128,6 @@ class BatchDeliverer:
         tensors, token = self._device.export(buffer, dtype, shapes)
         self.tokens.append(token)
         return tensors
-
-    def _batch_rows(self, output: Output) -> list[int]:
-        return [size * math.prod(output.rows_shape) for size in self._sizes]
 
     def _check_weights(self, features: Mapping[int, JaggedFeature], weights: Mapping[int, JaggedFeature]) -> None:
         """Name the block in which some list has more or fewer weights than values."""

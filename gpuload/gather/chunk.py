@@ -1,7 +1,6 @@
 """Gather: shuffles and collates one chunk, from blocks straight into its final buffers."""
 
 import itertools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -171,7 +170,7 @@ class Gather:
     def empty_dense_parts(self) -> dict[int, BlockPart]:
         parts, empty = {}, self.device.empty
         for number, output in self.layout.outputs_of(DenseOutput).items():
-            count = self.samples * math.prod(output.rows_shape) * output.width
+            count = self.samples * output.width
             parts[number] = BlockPart(empty(count * output.itemsize), empty(count) if output.mask else None)
         return parts
 

@@ -42,7 +42,7 @@ class Stats:
         cache_bytes: what the cache holds now.
         device: where batches are delivered; None before the first pass.
         decoders: for each key of a batch, the decoders that have read it, with the reason for any fallback.
-        dropped: the tokens of a Packed, or the rows of a Windows, that are in no sample of any epoch.
+        dropped: the tokens of a Packed, or the rows of a Windows or Groups, that are in no sample of any epoch.
     """
 
     batches: int

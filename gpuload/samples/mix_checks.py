@@ -38,7 +38,7 @@ def check_same_outputs(names: Sequence[str], layouts: Sequence[Layout], schemas:
 
 
 def _describe_output(output: Output, fields: Fields) -> str:
-    description = ", ".join([*(f"windows of {rows}" for rows in output.rows_shape), output.describe()])
+    description = output.describe()
     if output.inputs:
         description += " from " + ", ".join(_describe_input(column, fields) for column in output.inputs)
     return f"{format_column(output.key)} ({description})"

@@ -22,7 +22,7 @@ from gpuload.gather.chunk import Gather, GatheredJagged, SpanCopy
 from gpuload.gather.tables import GatherTables, LoadedWindows
 from gpuload.plan.schedule import Chunk
 from gpuload.samples.series_jagged import plan_joined_features
-from gpuload.samples.series_outputs import STATIC, Arrangement, RowAxes, SeriesOutput
+from gpuload.samples.series_outputs import STATIC, RowArrangement, RowAxes, SeriesOutput
 from gpuload.samples.series_rows import ArrangedRows, RowSpans
 from gpuload.samples.strided import StridedKind
 from gpuload.samples.strided_gather import ConcatenatedBlocks
@@ -40,7 +40,7 @@ class SeriesTables:
         self.dense = as_rows.layout.outputs_of(DenseOutput)
 
         # Each of these layouts is for one gather of plain rows. The joined features of all Jagged specs are under None.
-        members: dict[Arrangement | None, dict[int, SeriesOutput]] = {}
+        members: dict[RowArrangement | None, dict[int, SeriesOutput]] = {}
         for number, output in self.outputs.items():
             if number not in self.dense:
                 members.setdefault(None if output.is_joined else output.arrangement, {})[number] = output
@@ -57,7 +57,7 @@ class SeriesGather(Gather):
             for arrangement in {output.arrangement for output in series.outputs.values()}
         }
         self._dense_parts = self._gather_dense()
-        self._deliverers: dict[Arrangement | None, BatchDeliverer] = {}
+        self._deliverers: dict[RowArrangement | None, BatchDeliverer] = {}
 
     def deliver(self, number: int, output: SeriesOutput, tokens: list[Any]) -> Sequence[Any]:
         """Return an output's value in each batch of the chunk. Add to `tokens` what the device's fence needs."""
@@ -91,7 +91,7 @@ class SeriesGather(Gather):
         self.copy_spans(copies)
         return parts
 
-    def _deliver_dense(self, number: int, arrangement: Arrangement, tokens: list[Any]) -> Sequence[Any]:
+    def _deliver_dense(self, number: int, arrangement: RowArrangement, tokens: list[Any]) -> Sequence[Any]:
         def export(buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> list[Any]:
             tensors, token = self.device.export(buffer, dtype, shapes)
             tokens.append(token)

@@ -17,7 +17,7 @@ class RowAxes(Enum):
     RAGGED = auto()  # [N]: all the rows, end to end
 
 
-class Arrangement(NamedTuple):
+class RowArrangement(NamedTuple):
     """Outputs that have the same arrangement share the work of laying out their rows."""
 
     axes: RowAxes
@@ -32,13 +32,13 @@ class Arrangement(NamedTuple):
         return self.padding.length or min(longest, self.padding.limit or longest) + self.padding.multiple_of - 1
 
 
-STATIC, RAGGED = Arrangement(RowAxes.FIRST), Arrangement(RowAxes.RAGGED)
+STATIC, RAGGED = RowArrangement(RowAxes.FIRST), RowArrangement(RowAxes.RAGGED)
 
 
 @dataclass(frozen=True)
 class SeriesOutput(Output):
     row_output: Output  # what a batch of plain rows would have
-    arrangement: Arrangement
+    arrangement: RowArrangement
     usual_rows: float  # an estimate of the rows that a sample takes in a batch, with its padding
     row_bytes: float
     pad_value: int = 0  # its bits, as in `Padding`

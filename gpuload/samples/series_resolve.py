@@ -15,7 +15,7 @@ from gpuload.columns.specs import Column, Jagged, Padded, Ragged, Stack
 from gpuload.dataset.index import SampleCounts
 from gpuload.errors import DataError, OptionError
 from gpuload.samples.kind import OutputRequest
-from gpuload.samples.series_outputs import RAGGED, STATIC, Arrangement, RowAxes, SeriesOutput
+from gpuload.samples.series_outputs import RAGGED, STATIC, RowArrangement, RowAxes, SeriesOutput
 
 _LONGEST_OVER_MEAN = 8  # a guess for a batch; it only sizes chunks
 
@@ -56,7 +56,7 @@ class SeriesResolver:
         self._request, self._style, self._lengths = request, style, lengths
         self._finder = NumericColumnFinder(request.info)
         self._static = [path for name in static for path, _ in self._finder.fields.match(name)]
-        self._usual = Arrangement(style.axes, Padding(style.width, 0, False, None))
+        self._usual = RowArrangement(style.axes, Padding(style.width, 0, False, None))
 
     def layouts(self) -> tuple[Layout, Layout]:
         """Return the layouts of a block and of a batch."""
@@ -119,7 +119,7 @@ class SeriesResolver:
             arrangement = STATIC
         elif isinstance(arranger, Padded):
             padding = self._padding(output, arranger)
-            arrangement, pad_value = Arrangement(RowAxes.PADDED, padding._replace(value=0)), padding.value
+            arrangement, pad_value = RowArrangement(RowAxes.PADDED, padding._replace(value=0)), padding.value
         elif arranger or is_joined or isinstance(output, ObjectOutput):
             arrangement = RAGGED
         else:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuload.arrays import Ints, expand_repeats, offsets_from_sizes
 from gpuload.device.base import Shape
-from gpuload.samples.series_outputs import Arrangement, RowAxes
+from gpuload.samples.series_outputs import RowArrangement, RowAxes
 from gpuload_kernels import tables as t
 
 
@@ -43,7 +43,7 @@ class ArrangedRows:
     """The rows of a chunk in one arrangement. A *slot* is a row's position in the chunk, counting any padding."""
 
     def __init__(
-        self, arrangement: Arrangement, starts: Ints, lengths: Ints, block_offsets: Ints, batch_sizes: list[int]
+        self, arrangement: RowArrangement, starts: Ints, lengths: Ints, block_offsets: Ints, batch_sizes: list[int]
     ) -> None:
         """Sample i is `lengths[i]` rows from row `starts[i]` of the blocks, which begin at `block_offsets`."""
         padding, sizes = arrangement.padding, np.array(batch_sizes)
