@@ -135,7 +135,7 @@ class PipelineFactory:
         device = open_device(config.gpu, needs.pool_bytes)
         limit = options.memory_limit or device.free_bytes()
         for source in sources.used:
-            source.index.kind.check_memory(source.index, source.layout, options.batch_size, limit)
+            source.index.kind.check_memory(source.index, source.layout, config.stepping.batch_size, limit)
         with self._explaining_grown_window(config):
             budget = divide_memory(
                 needs,
