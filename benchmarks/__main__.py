@@ -15,6 +15,7 @@ from benchmarks import (
     accuracy,
     examples,
     filters,
+    groups,
     handover,
     memory,
     plans,
@@ -38,6 +39,7 @@ CPU_SUITES = {
     "samples": samples.measure,
     "sampling": sampling.measure,
     "examples": examples.measure,
+    "groups": groups.measure,
     "images": lambda *args: importlib.import_module("benchmarks.images").measure(*args),  # and this Pillow
     "memory": memory.measure,
     "startup": startup.measure,

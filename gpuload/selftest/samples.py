@@ -4,13 +4,15 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
-from gpuload.columns.specs import Index, Seed
+from gpuload.columns.specs import Index, Padded, Ragged, Seed, Stack
 from gpuload.dataset.dataset import Dataset
 from gpuload.loader.loader import Loader
 from gpuload.samples.buckets import Buckets
+from gpuload.samples.groups import Groups
 from gpuload.samples.kind import SampleSource
 from gpuload.samples.mix import Mix
 from gpuload.samples.packed import Packed
@@ -21,14 +23,22 @@ from gpuload.selftest.loaders import compare_with_cpu, to_comparable
 from gpuload.selftest.verdict import expect
 from gpuload.transform.spec import Transform
 
-KINDS = ("packed", "whole", "buckets", "windows", "sampled", "mix", "packed mix", "buckets mix")
+KINDS = (
+    *("packed", "whole", "buckets", "windows", "short windows", "groups", "sampled"),
+    *("mix", "packed mix", "buckets mix"),
+)
 _PACKED_OUTPUTS: dict[str, Any] = {"positions": "positions", "segments": "segments", "cu_seqlens": "cu_seqlens"}
+_SERIES_COLUMNS = every_kind.COLUMNS | {
+    "latest": Padded(Stack("x_1*", fill=0), max_length=4, truncate="left", side="left", value=-1),
+    "all_ids": Ragged("id"),
+}
 
 
 def make_source(sample_kind: str, data: Dataset, batch_size: int) -> tuple[SampleSource | Mix, dict[str, Any]]:
     """Return a source of one of `KINDS` over the table of `every_kind`, and the loader options that go with it."""
     filtered = data.filter([("x_0", ">", -1.0)])
     of_rows = {"batch_size": batch_size, "columns": every_kind.COLUMNS}
+    of_series = {"batch_size": batch_size, "columns": _SERIES_COLUMNS}
     of_tokens = {"batch_size": batch_size, "columns": {"number": Index(), "seed": Seed()}, "fill": 7}
 
     def packed(dataset: Dataset, **options: Any) -> Packed:
@@ -49,6 +59,11 @@ def make_source(sample_kind: str, data: Dataset, batch_size: int) -> tuple[Sampl
             return buckets(filtered), of_buckets
         case "windows":
             return Windows(filtered, 3, 2, time="id", static=["vector", "text", "words"]), of_rows
+        case "short windows":
+            return Windows(filtered, 5, 3, min_length=2), of_series
+        case "groups":
+            keyed = filtered.map(_growing_keys, reads=["id"], passthrough=True)
+            return Groups(keyed, "key", time="id", last=12, static=["text", "words"]), of_series
         case "sampled":
             weighted = filtered.map(_rates, reads=["id"], passthrough=True)
             return Sampled(weighted, "rate"), of_rows
@@ -63,6 +78,11 @@ def make_source(sample_kind: str, data: Dataset, batch_size: int) -> tuple[Sampl
 
 def _rates(table: pa.Table) -> dict[str, Any]:
     return {"rate": table["id"].to_numpy() % 4 * 0.6}
+
+
+def _growing_keys(table: pa.Table) -> dict[str, Any]:
+    """Make groups of 1, 3, 5 and more rows."""
+    return {"key": np.sqrt(table["id"].to_numpy()).astype(np.int64)}
 
 
 def check_samples(gpu: int, folder: Path, rows: int, sample_kind: str) -> None:
