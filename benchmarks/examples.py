@@ -65,18 +65,18 @@ def measure_peers(name: str, folder: Path, repeats: int) -> Iterator[Figure]:
     if name != "tokens":
         return
     os.environ["HF_DATASETS_OFFLINE"] = os.environ["HF_HUB_OFFLINE"] = "1"
-    data = gl.Dataset(folder)
+    data = gl.Dataset(files := gl.Dataset(folder).files[:2])  # the peers are slow
     expected = _digests(data)
     races = {
-        "whole packing": ("TRL's", lambda _: _model_inputs(_packed(gl.Dataset(folder))), _packed_by_trl),
+        "whole packing": ("TRL's", lambda _: _model_inputs(_packed(gl.Dataset(files))), _packed_by_trl),
         "Buckets": (
             "a length-grouped sampler",
-            lambda _: _model_inputs(_buckets(gl.Dataset(folder))),
+            lambda _: _model_inputs(_buckets(gl.Dataset(files))),
             _grouped_by_length,
         ),
     }
     for label, (peer, ours, theirs) in races.items():
-        sides = [ours, lambda scratch, theirs=theirs: theirs(data.files, scratch)]
+        sides = [ours, lambda scratch, theirs=theirs: theirs(files, scratch)]
         for side, prepare in zip((label, peer), sides, strict=True):  # this also imports and compiles
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 padding = _check_examples(side, expected, prepare(scratch))
@@ -125,11 +125,11 @@ def _converted(files: list[str], scratch: str) -> Any:
 
 
 def _data_loader(rows: Any, **options: Any) -> Batches:
-    """In NumPy's format, `datasets` makes no Python object of a token. That is faster than the trainers' default."""
+    """NumPy's format is three to five times as fast as the trainers' default. Worker processes only slow it down."""
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-    options |= {"collate_fn": DataCollatorForLanguageModeling(pad_token_id=0), "persistent_workers": True}
-    return torch.utils.data.DataLoader(rows.with_format("numpy"), num_workers=THREADS, **options)
+    collator = DataCollatorForLanguageModeling(pad_token_id=0)
+    return torch.utils.data.DataLoader(rows.with_format("numpy"), collate_fn=collator, **options)
 
 
 def _two_epochs(prepare: Callable[[str], Batches], folder: Path, rows: int) -> list[float]:
