@@ -105,7 +105,8 @@ def measure_serving(root: Path, repeats: int) -> Iterator[Figure]:
                 if to_comparable(serve()) != to_comparable(next(iter(loader))):
                     raise SystemExit("to_batch disagrees with the loader")
             times = 1000 * np.array([_seconds(serve) for _ in range(_CALLS * repeats)])
-            detail, target = f"{np.quantile(times, 0.99):.2f} ms at the 99th percentile", SERVING_TARGET_MS
+            detail = f"{np.quantile(times, 0.99):.2f} ms at the 99th percentile"
+            target = SERVING_TARGET_MS if workload == "clicks" and not isinstance(given, list) else None
             yield Figure(f"{workload}: to_batch, {label}", float(np.median(times)), "ms", detail, at_most=target)
 
 

@@ -35,6 +35,8 @@ def conform(name: str, array: pa.Array, trained: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), trained)
     try:
+        if types.is_integer(array.type) and types.is_integer(trained):
+            return array.cast(trained)
         became_floats = types.is_floating(array.type) and not types.is_floating(arrow_types.unwrap(trained))
         if became_floats and (is_nan := pc.is_nan(array)).true_count:  # only floats have a NaN, so it stands for a null
             return conform(name, pc.if_else(is_nan, None, array), trained)
@@ -47,19 +49,28 @@ def conform(name: str, array: pa.Array, trained: pa.DataType) -> pa.Array:
 
 
 def _check_leaves(name: str, array: pa.Array, trained: pa.DataType) -> None:
+    if types.is_primitive(array.type) and types.is_primitive(trained):  # the usual case, and much quicker
+        _check_values(name, array, trained)
+        return
     targets = {leaf.path: leaf.type for leaf in stored_leaves([pa.field(name, trained)])}
-    for path, given, *_ in stored_leaves([pa.field(name, array.type)]):
-        if (target := targets.get(path)) is None or given == target or types.is_null(given):
-            continue
-        # A string says what it means, so it may be parsed, as a time in JSON must be.
-        if _family(given) not in (_family(target), "string"):
-            raise _mismatch(name, array, trained, "Convert it to that type first.")
-        if types.is_floating(given) and (types.is_integer(target) or types.is_floating(target)):
-            floats = innermost_values(arrow_types.column_at(array, path)).to_numpy(zero_copy_only=False)
-            if types.is_integer(target):
-                check_exact(name, floats)
-            elif (np.isfinite(floats) & (np.abs(floats) > np.finfo(target.to_pandas_dtype()).max)).any():
-                raise _mismatch(name, array, trained, "A value is too large for that.")
+    for leaf in stored_leaves([pa.field(name, array.type)]):
+        if leaf.path in targets:
+            _check_values(name, innermost_values(arrow_types.column_at(array, leaf.path)), targets[leaf.path])
+
+
+def _check_values(name: str, values: pa.Array, target: pa.DataType) -> None:
+    """Check for the changes of meaning that pyarrow's safe cast allows."""
+    if values.type == target or types.is_null(values.type):
+        return
+    # A string says what it means, so it may be parsed, as a time in JSON must be.
+    if _family(values.type) not in (_family(target), "string"):
+        raise _mismatch(name, values, target, "Convert it to that type first.")
+    if types.is_floating(values.type) and types.is_integer(target):
+        check_exact(name, values.to_numpy(zero_copy_only=False))
+    elif types.is_floating(values.type) and types.is_floating(target):
+        sizes = np.abs(values.to_numpy(zero_copy_only=False))
+        if np.isfinite(sizes[sizes > np.finfo(f"float{target.bit_width}").max]).any():
+            raise _mismatch(name, values, target, "A value is too large for that.")
 
 
 def _family(arrow_type: pa.DataType) -> str | None:

@@ -1,5 +1,6 @@
 """Reading the tables, frames and Python values that `to_batch` is given, as one record batch."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ def read_table(table: Any, is_read: Callable[[str], bool], types: Mapping[str, p
     if not is_pandas and hasattr(table, "__arrow_c_stream__"):
         return GivenTable(_one_batch(table if isinstance(table, pa.Table) else pa.table(table)))
     if isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
-        keys = dict.fromkeys(key for row in table for key in row)
+        keys = dict.fromkeys(itertools.chain.from_iterable(table))
         table = {key: [row.get(key) for row in table] for key in keys}
     if not (is_pandas or isinstance(table, Mapping)):
         raise OptionTypeError(
