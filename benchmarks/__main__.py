@@ -20,6 +20,7 @@ from benchmarks import (
     plans,
     preparing,
     samples,
+    sampling,
     startup,
     throughput,
     workloads,
@@ -35,6 +36,7 @@ CPU_SUITES = {
     "folder": throughput.measure_folder,
     "stores": lambda *args: importlib.import_module("benchmarks.stores").measure(*args),  # these need s3fs
     "samples": samples.measure,
+    "sampling": sampling.measure,
     "examples": examples.measure,
     "images": lambda *args: importlib.import_module("benchmarks.images").measure(*args),  # and this Pillow
     "memory": memory.measure,

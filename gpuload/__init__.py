@@ -30,6 +30,7 @@ __all__ = [
     "PaddedBatch",
     "Ragged",
     "RaggedBatch",
+    "Sampled",
     "Seed",
     "Stack",
     "Stats",
@@ -55,13 +56,14 @@ if TYPE_CHECKING:
     from gpuload.samples.mix import Mix
     from gpuload.samples.packed import Packed
     from gpuload.samples.packed_gather import CumulativeLengths
+    from gpuload.samples.sampled import Sampled
     from gpuload.samples.windows import Windows
     from gpuload.serving.to_batch import to_batch
     from gpuload.transform.spec import Transform
 else:
     _MODULES = (
         *("columns.batches", "columns.specs", "dataset.dataset", "errors", "loader.loader", "pipeline.stats"),
-        *("preparing.prepare", "samples.mix", "samples.packed", "samples.windows", "transform.spec"),
+        *("preparing.prepare", "samples.mix", "samples.packed", "samples.sampled", "samples.windows", "transform.spec"),
         *("pipeline.model_inputs", "samples.buckets", "samples.packed_gather"),
         "serving.to_batch",
     )

@@ -14,13 +14,14 @@ from gpuload.samples.buckets import Buckets
 from gpuload.samples.kind import SampleSource
 from gpuload.samples.mix import Mix
 from gpuload.samples.packed import Packed
+from gpuload.samples.sampled import Sampled
 from gpuload.samples.windows import Windows
 from gpuload.selftest import every_kind
 from gpuload.selftest.loaders import compare_with_cpu, to_comparable
 from gpuload.selftest.verdict import expect
 from gpuload.transform.spec import Transform
 
-KINDS = ("packed", "whole", "buckets", "windows", "mix", "packed mix", "buckets mix")
+KINDS = ("packed", "whole", "buckets", "windows", "sampled", "mix", "packed mix", "buckets mix")
 _PACKED_OUTPUTS: dict[str, Any] = {"positions": "positions", "segments": "segments", "cu_seqlens": "cu_seqlens"}
 
 
@@ -48,6 +49,9 @@ def make_source(sample_kind: str, data: Dataset, batch_size: int) -> tuple[Sampl
             return buckets(filtered), of_buckets
         case "windows":
             return Windows(filtered, 3, 2, time="id", static=["vector", "text", "words"]), of_rows
+        case "sampled":
+            weighted = filtered.map(_rates, reads=["id"], passthrough=True)
+            return Sampled(weighted, "rate"), of_rows
         case "mix":
             return Mix({"a": (data, 3), "b": (filtered, 1)}, source_column="source"), of_rows
         case "packed mix":
@@ -55,6 +59,10 @@ def make_source(sample_kind: str, data: Dataset, batch_size: int) -> tuple[Sampl
             return Mix({"a": (first, 1), "b": (packed(data, dtype="int32"), 2)}), of_tokens
         case _:
             return Mix({"a": (buckets(data), 3), "b": (buckets(filtered), 1)}, source_column="source"), of_buckets
+
+
+def _rates(table: pa.Table) -> dict[str, Any]:
+    return {"rate": table["id"].to_numpy() % 4 * 0.6}
 
 
 def check_samples(gpu: int, folder: Path, rows: int, sample_kind: str) -> None:
