@@ -27,15 +27,13 @@ def with_role(field: pa.Field, role: str) -> pa.Field:
     return field.with_metadata((field.metadata or {}) | {_METADATA_KEY: role})
 
 
-def without_roles(schema: pa.Schema) -> pa.Schema:
-    """Only MIXED_KEY stays, since it decides a column's ids, which `to_batch` must be able to repeat."""
-
+def without_roles(schema: pa.Schema, keep: str = "") -> pa.Schema:
     def without_role(field: pa.Field) -> pa.Field:
         others = {key: value for key, value in field.metadata.items() if key != _METADATA_KEY}
         return field.with_metadata(others) if others else field.remove_metadata()
 
     return pa.schema(
-        [without_role(field) if role_of(field) not in ("", MIXED_KEY) else field for field in schema], schema.metadata
+        [without_role(field) if role_of(field) not in ("", keep) else field for field in schema], schema.metadata
     )
 
 

@@ -82,7 +82,8 @@ class Dataset:
     @property
     def schema(self) -> pa.Schema:
         """The merged schema of all the files, with the partition keys, after any `map`. Times are in microseconds."""
-        return roles.without_roles(times.schema_with_unit(self._table.info.schema))
+        # That one role decides a column's ids, so `to_batch` must find it in a saved schema.
+        return roles.without_roles(times.schema_with_unit(self._table.info.schema), keep=roles.MIXED_KEY)
 
     @property
     def files(self) -> list[str]:

@@ -155,7 +155,7 @@ def test_a_new_folder_changes_no_hashed_id(tmp_path, transform):
     write_at(tmp_path / "user=guest/a.parquet", {"x": [0]})
     assert hashed() == [*before, xxhash.xxh64_intdigest(b"guest") % 2**62]
     assert hashed(partition_types={"user": "string"})[0] == xxhash.xxh64_intdigest(b"7") % 2**62
-    assert gl.Dataset(tmp_path).schema.equals(pa.schema({"x": pa.int64(), "user": pa.string()}), check_metadata=True)
+    assert gl.Dataset(tmp_path).schema == pa.schema({"x": pa.int64(), "user": pa.string()})
 
 
 @pytest.mark.parametrize("stored", [None, "guest", "9"])

@@ -234,7 +234,7 @@ def _field_in(located: _Column, path: ColumnPath) -> _Column:
 def _elements(lists: _Column, start: int, path: ColumnPath) -> _Column:
     """Return the elements of lists from number `start` on, or the field of them that the rest of the path names."""
     _check_type(lists.column, "LIST", path)
-    names = next(reversed(list(lists.names.values())), {})  # a list's last child has its elements, whatever its name
+    names: Any = next(reversed(list(lists.names.values())), {})  # the last child has the elements, whatever its name
     return _field_in(_from_row(lists.column.children()[1], start)._replace(names=names, rest=lists.rest), path)
 
 
