@@ -62,7 +62,7 @@ bench: .venv/ready
 	.venv/bin/python -m benchmarks
 
 .venv/ready: INSTALL = -e . --group dev
-.venv-cuda/ready: INSTALL = -e ".[cuda13,s3,gcs,azure,http,hf,delta]" --group heavy
+.venv-cuda/ready: INSTALL = -e ".[cuda13,s3,gcs,azure,http,hf,delta,iceberg]" --group heavy
 .venv-cuda/ready: ALONE = torchrec==1.8.0
 # PyPI's build does not import beside a CPU build of torch, and would take transformers down with it.
 .venv-cuda/ready: APART = torchvision==0.28.0

@@ -17,6 +17,7 @@ __all__ = [
     "CumulativeLengths",
     "Dataset",
     "Error",
+    "Groups",
     "Hashed",
     "Index",
     "Jagged",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from gpuload.pipeline.stats import Stats
     from gpuload.preparing.prepare import prepare
     from gpuload.samples.buckets import Buckets
+    from gpuload.samples.groups import Groups
     from gpuload.samples.mix import Mix
     from gpuload.samples.packed import Packed
     from gpuload.samples.packed_gather import CumulativeLengths
@@ -64,7 +66,7 @@ else:
     _MODULES = (
         *("columns.batches", "columns.specs", "dataset.dataset", "errors", "loader.loader", "pipeline.stats"),
         *("preparing.prepare", "samples.mix", "samples.packed", "samples.sampled", "samples.windows", "transform.spec"),
-        *("pipeline.model_inputs", "samples.buckets", "samples.packed_gather"),
+        *("pipeline.model_inputs", "samples.buckets", "samples.groups", "samples.packed_gather"),
         "serving.to_batch",
     )
 

@@ -15,7 +15,7 @@ from gpuload.digests import fields_beyond
 from gpuload.storage.files import File
 from gpuload.transform.spec import BoundTransform
 
-_OUTPUT_FIELDS = ("key", "inputs", "rows_shape")  # the key and the shape matter only when gathering
+_OUTPUT_FIELDS = ("key", "inputs")  # the key matters only when gathering
 _FEATURE_FIELDS = ("name", "is_weight", "max_length", "keeps_end")
 _PADDING_FIELDS = ("length", "value", "left", "truncate", "max_length", "multiple_of", "width_group")
 
@@ -39,7 +39,8 @@ def recipe_key(spec: DecodeSpec, kind_key: Sequence[object], function_digests: S
 def file_key(recipe: str, file: File, by_content: bool = True) -> str:
     """Release 0.1.0 knew a file by its footer, and not by its content."""
     identity = file.content_digest if by_content else file.footer_digest
-    return _digest([recipe, file.path, file.size, file.version, identity, file.partition])
+    mapping = [file.column_mapping.digest] if file.column_mapping else []  # it says which column a name means
+    return _digest([recipe, file.path, file.size, file.version, identity, file.partition, *mapping])
 
 
 def entry_name(recipe: str, samples: SampleSlice, by_content: bool = True) -> str:

@@ -29,6 +29,7 @@ from gpuload.decode.encode import IdEncoder
 from gpuload.device.base import Buffer
 from gpuload.device.cuda import CudaDevice
 from gpuload.device.stream import wait_for
+from gpuload.parquet.renaming import Rename, Renames
 from gpuload.transform.apply import call_transform
 from gpuload.transform.spec import BoundTransform
 
@@ -39,6 +40,9 @@ _pool_lock = threading.Lock()
 class CudfTable(NamedTuple):
     table: Any  # a pylibcudf.Table
     names: Mapping[str, Any]  # each column's name, with the names of its fields
+
+    def renamed(self, renames: Renames) -> "CudfTable":
+        return self._replace(names=_renamed(self.names, self.table.columns(), renames)) if renames else self
 
 
 class _StreamHandle(NamedTuple):
@@ -213,6 +217,17 @@ def _by_name(names: Mapping[str, Any], columns: Sequence[Any]) -> dict[str, tupl
     return dict(zip(names, zip(columns, names.values(), strict=True), strict=True))
 
 
+def _renamed(names: Mapping[str, Any], columns: Sequence[Any], renames: Renames) -> dict[str, Any]:
+    changes, result = {stored_name: (name, inner) for stored_name, name, inner in renames}, dict[str, Any]()
+    for stored_name, (column, inner_names) in _by_name(names, columns).items():
+        name, inner = changes.get(stored_name, (stored_name, ()))
+        if inner and column.type().id().name == "LIST":  # `inner` is for the fields of its last child, the elements
+            *_, elements = inner_names
+            inner = (Rename(elements, elements, inner),)
+        result[name] = _renamed(inner_names, column.children(), inner) if inner else inner_names
+    return result
+
+
 def _locate(path: ColumnPath, rest: ColumnPath, parent: _Column, fields: dict[str, tuple[Any, Any]]) -> _Column:
     """Follow `rest`, which is the end of `path`, from the fields of `parent` through structs. Stop at a list."""
     if rest[0] not in fields:
@@ -234,7 +249,8 @@ def _field_in(located: _Column, path: ColumnPath) -> _Column:
 def _elements(lists: _Column, start: int, path: ColumnPath) -> _Column:
     """Return the elements of lists from number `start` on, or the field of them that the rest of the path names."""
     _check_type(lists.column, "LIST", path)
-    names: Any = next(reversed(list(lists.names.values())), {})  # the last child has the elements, whatever its name
+    # A list's last child has its elements, whatever its name.
+    names: Mapping[str, Any] = next(reversed(list(lists.names.values())), {})
     return _field_in(_from_row(lists.column.children()[1], start)._replace(names=names, rest=lists.rest), path)
 
 

@@ -17,6 +17,7 @@ from gpuload.decode.decimals import MOST_DIGITS
 from gpuload.decode.spec import DecodeSpec
 from gpuload.parquet.file_schema import Leaf
 from gpuload.parquet.footer import Footer
+from gpuload.parquet.renaming import Renames, stored_names
 from gpuload.parquet.slices import ShardSlice
 from gpuload.transform.chain import TransformChain
 from gpuload_kernels import thrift
@@ -45,6 +46,7 @@ class CudfPlan(DecodePlan):
     schema: bytes = b""  # their compact schema
     types: tuple[tuple[InputColumn, CudfType], ...] = ()  # for the inputs of the outputs that are not refused
     list_leaves: tuple[int, ...] = ()  # those of `leaves` that are in lists
+    renames: Renames = ()  # from the names in `schema` to those of the files' table
 
 
 def plan_file(spec: DecodeSpec, footer: Footer, empty_dictionaries: Collection[int] = ()) -> CudfPlan:
@@ -72,6 +74,7 @@ def plan_file(spec: DecodeSpec, footer: Footer, empty_dictionaries: Collection[i
         schema=compact_schema(footer, leaves),
         types=tuple(types.items()),
         list_leaves=tuple(leaf for leaf in leaves if footer.file_schema.is_repeated[leaf]),
+        renames=footer.file_schema.renames,
     )
 
 
@@ -119,7 +122,8 @@ class _FileColumns:
         """Say whether a field lies in one list or map, which is stored in the standard way and under the same names."""
         (number, leaf), stored = self.leaves[path], self._footer.metadata.schema
         stored_path = stored.column(number).path
-        added_names = stored_path.count(".") - dotted_name(path).count(".")  # "list.element", or "key_value"
+        own_names = dotted_name(stored_names(path, self._footer.file_schema.renames))
+        added_names = stored_path.count(".") - own_names.count(".")  # "list.element", or "key_value"
         if leaf.map_path:
             is_whole_entry = path[:-1] == leaf.map_path and len(self.leaves_to_read(path)) == 2
             return is_whole_entry and len(leaf.lists) == added_names == 1 and stored_path.endswith(f".{path[-1]}")
