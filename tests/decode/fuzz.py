@@ -40,6 +40,8 @@ from gpuload.storage.files import file_error_context
 from tests.decode.pages import SHAPES, TYPES, write_random_file
 
 _ARENA_BYTES, _CASES_PER_FILE = 1 << 20, 100
+# pyarrow takes a map's offsets from its keys, so it cannot say what damaged levels of the values mean.
+_SHAPES = [shape for shape in SHAPES if shape != "map value"]
 ENCODER = IdEncoder(CpuDevice())
 
 
@@ -107,10 +109,10 @@ def comparable(column, rows, itemsize):
 class Victim:
     """A small random file with one row group."""
 
-    def __init__(self, number, folder, memory):
+    def __init__(self, number, folder, memory, shapes=_SHAPES):
         rng, path = np.random.default_rng(number), folder / f"{number}.parquet"
         options = {"compression": "none", "write_page_checksum": False} if number % 4 else {}
-        arrow_type, shape = TYPES[rng.integers(len(TYPES))], SHAPES[rng.integers(len(SHAPES))]
+        arrow_type, shape = TYPES[rng.integers(len(TYPES))], shapes[rng.integers(len(shapes))]
         spec = write_random_file(rng, path, arrow_type, shape, int(rng.choice([3, 20, 70])), **options)
         data = gl.Dataset(path)
         self.spec = gl.Loader(data, 1, columns={"x": spec})._factory.sources.all[0].spec

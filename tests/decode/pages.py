@@ -55,8 +55,10 @@ def random_column(rng, arrow_type, shape, rows):
         lengths = rng.integers(rng.choice([0, 1]), rng.choice([2, 5, 90]), rows)
         lengths[nulls.to_numpy(zero_copy_only=False) if nullable else []] = 0
         offsets, count = np.append(0, lengths.cumsum()).astype("i4"), int(lengths.sum())
-        inner_shape = {"field in list": "field", "nested list": "fixed"}.get(shape, "flat")
-        field, values = random_column(rng, arrow_type, inner_shape, count)
+        if inner_shape := {"field in list": "field", "nested list": "fixed"}.get(shape):
+            field, values = random_column(rng, arrow_type, inner_shape, count)
+        else:
+            field, values = random_field(rng, arrow_type, count)
         if shape == "map value":
             map_type = pa.map_(pa.int64(), field.with_name("value"))
             array = pa.MapArray.from_arrays(offsets, pa.array(np.arange(count)), values, map_type, mask=nulls)

@@ -186,7 +186,7 @@ def test_the_public_files_give_pyarrow_s_values():
 @pytest.mark.parametrize("case", [68_579, 101_528, 121_631, 208_593, 630_107])
 def test_damage_that_only_a_strict_reader_notices(tmp_path, case):
     """A field of the wrong type, a list that became required, a wrong page type or index width, and a lost field."""
-    victim = fuzz.Victim(case // 100, tmp_path, fuzz.GuardedMemory())
+    victim = fuzz.Victim(case // 100, tmp_path, fuzz.GuardedMemory(), SHAPES[:5])  # which these were drawn from
     assert fuzz.run_case(case, victim).endswith("refused")
 
 
