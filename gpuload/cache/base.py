@@ -7,7 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from gpuload.decode.blocks import download_blocks, memory_held
+from gpuload.decode.blocks import download_blocks
 from gpuload.decode.context import LoadContext
 from gpuload.decode.load import Load, LoadedSlice, SampleSlice
 from gpuload.device.base import Device
@@ -52,7 +52,7 @@ def cached_load(load: Load, cache: Cache, slices: Sequence[SampleSlice], context
         for samples, loaded in zip(misses, load(misses, context), strict=True):
             results[samples] = loaded
             with context.stage("cache"):
-                if cache.has_room(memory_held(loaded.blocks)):
+                if cache.has_room(loaded.memory_held()):
                     cache.put(loaded._replace(blocks=download_blocks(loaded.blocks, device)) if must_copy else loaded)
     context.report.warnings += cache.warnings
     return [results[samples] for samples in slices]

@@ -19,7 +19,6 @@ from typing import NamedTuple
 from gpuload.cache import entry_format
 from gpuload.cache.base import Cache
 from gpuload.cache.keys import entry_name, file_key
-from gpuload.decode.blocks import memory_held
 from gpuload.decode.load import LoadedSlice, SampleSlice
 from gpuload.device.base import Device
 from gpuload.storage.files import File
@@ -80,7 +79,7 @@ class FolderCache(Cache):
         old_path, path = self._path(samples, by_content=False), self._path(samples)
         if not (loaded := self._read(old_path, samples, host)):
             return self._read(path, samples, host)
-        if self.has_room(memory_held(loaded.blocks)):
+        if self.has_room(loaded.memory_held()):
             self.put(loaded)
         if path.exists():
             self.nbytes -= _remove(old_path)

@@ -3,7 +3,6 @@
 from threading import Lock
 
 from gpuload.cache.base import Cache
-from gpuload.decode.blocks import memory_held
 from gpuload.decode.load import LoadedSlice, SampleSlice
 from gpuload.device import pool
 from gpuload.device.base import Device
@@ -33,7 +32,7 @@ class MemoryCache(Cache):
             return self._make_room(nbytes)
 
     def put(self, loaded: LoadedSlice) -> None:
-        nbytes = memory_held(loaded.blocks)
+        nbytes = loaded.memory_held()
         with self._lock:
             if loaded.samples in self._used or loaded.samples in self._unused or not self._make_room(nbytes):
                 return
@@ -45,5 +44,5 @@ class MemoryCache(Cache):
 
     def _make_room(self, nbytes: int) -> bool:
         while self._unused and nbytes <= self.limit < self.nbytes + nbytes:
-            self.nbytes -= memory_held(self._unused.popitem()[1].blocks)
+            self.nbytes -= self._unused.popitem()[1].memory_held()
         return self.nbytes + nbytes <= self.limit

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import distributed
 
 from gpuload.decode.base import DecodeResources
-from gpuload.decode.blocks import download_blocks, memory_held
+from gpuload.decode.blocks import download_blocks
 from gpuload.decode.choose import can_use_cudf
 from gpuload.decode.context import LoadContext, LoadReport
 from gpuload.decode.load import LoadedSlice, SampleSlice, make_load
@@ -38,7 +38,7 @@ class LoadResult:
     report: LoadReport
 
     def __sizeof__(self) -> int:  # for Dask's accounts
-        return sum(memory_held(loaded.blocks) for loaded in self.slices)
+        return sum(loaded.memory_held() for loaded in self.slices)
 
 
 class _WorkerLoad:

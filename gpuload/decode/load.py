@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from gpuload.arrays import Ints
 from gpuload.decode.base import DecodeResources
-from gpuload.decode.blocks import Block
+from gpuload.decode.blocks import Block, memory_held
 from gpuload.decode.chain import DecoderChain
 from gpuload.decode.choose import choose_decoders
 from gpuload.decode.context import LoadContext
@@ -49,6 +49,9 @@ class LoadedSlice(NamedTuple):
     samples: SampleSlice
     blocks: list[Block]
     sample_table: Ints | None = None  # tells the kind of sample where in the blocks its samples are
+
+    def memory_held(self) -> int:
+        return memory_held(self.blocks) + (0 if self.sample_table is None else self.sample_table.nbytes)
 
 
 # A load returns one result for each slice. It gives up with CancelledError once the context says to stop.

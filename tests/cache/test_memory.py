@@ -136,3 +136,10 @@ def test_cached_blocks_do_not_stop_the_reuse_of_chunks(tmp_path, monkeypatch):
 def test_bad_options_are_refused(shards, options, message):
     with refused(ValueError, message):
         gl.Loader(shards, 10, **options)
+
+
+def test_the_tables_of_where_samples_lie_count_too(tmp_path):
+    path = write(tmp_path, {"flag": [True] * 5000})
+    loader = gl.Loader(gl.Groups(path, "id"), 5000, columns=["flag"], cache="host")
+    assert len(list(loader)) == 1
+    assert loader.stats().cache_bytes >= 5000 * 3 * 8
