@@ -32,7 +32,7 @@ class Loader:
     """Batches of Parquet rows as dicts of tensors. Each `for` loop over it takes the next epoch.
 
     Args:
-        source: a `Dataset`, or anything that `Dataset` takes; or a `Packed`, `Windows`, `Groups`, `Sampled` or `Mix`.
+        source: a `Dataset`, or anything that `Dataset` takes; or other samples, such as a `Packed` or a `Mix`.
         batch_size: samples in a batch on each rank; None for `Buckets`, which are whole batches.
         columns: a list of names, or a dict from output name to a name or a spec. By default, all.
         fill: what nulls become in tensors whose spec does not say. Among ids, only if it is no value's id.
