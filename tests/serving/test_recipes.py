@@ -1,5 +1,6 @@
 """The recipes for recommenders and tables go from files to a trained model."""
 
+import functools
 import runpy
 
 import pyarrow.parquet as pq
@@ -11,7 +12,9 @@ from tests.support import ROOT, torchrun
 pytestmark = pytest.mark.slow
 
 
-def test_dlrm_learns_is_calibrated_after_down_sampling_and_serves_what_it_predicts(tmp_path):
+def test_dlrm_learns_is_calibrated_after_down_sampling_and_serves_what_it_predicts(tmp_path, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on a busy machine, torch's threads spend most of their time waiting for each other
     torch.manual_seed(0)
     auc, calibration, difference = runpy.run_path(str(ROOT / "examples/train_dlrm.py"))["main"](tmp_path).values()
     assert auc > 0.78
