@@ -1,7 +1,6 @@
 """Gather: shuffles and collates one chunk, from blocks straight into its final buffers."""
 
 import itertools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -52,6 +51,8 @@ class Gather:
 
     Here a sample is one row. Other kinds of sample override how picks become rows.
     """
+
+    joins_rows = False  # whether `jagged` makes one list of several rows
 
     def __init__(self, tables: GatherTables, chunk: Chunk) -> None:
         self.tables, self.chunk, self.layout, self.device = tables, chunk, tables.layout, tables.device
@@ -169,7 +170,7 @@ class Gather:
     def empty_dense_parts(self) -> dict[int, BlockPart]:
         parts, empty = {}, self.device.empty
         for number, output in self.layout.outputs_of(DenseOutput).items():
-            count = self.samples * math.prod(output.rows_shape) * output.width
+            count = self.samples * output.width
             parts[number] = BlockPart(empty(count * output.itemsize), empty(count) if output.mask else None)
         return parts
 
