@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from gpuload.decode.choose import why_no_cudf
 from gpuload.device.choose import fix_hint, why_staged
 from gpuload.loader.options import Options
+from gpuload.loader.sources import Sources
 from gpuload.plan.order import Order
-from gpuload.plan.sizing import DatasetSize
 
 
 def device_warnings(gpu: int, options: Options) -> Iterator[str]:
@@ -17,13 +17,19 @@ def device_warnings(gpu: int, options: Options) -> Iterator[str]:
         yield f"cuDF is installed, but the CPU has to decode ({why}). To go faster: {fix_hint(why)}."
 
 
-def order_warnings(order: Order, world_size: int, size: DatasetSize, options: Options) -> Iterator[str]:
+def order_warnings(order: Order, world_size: int, sources: Sources, options: Options) -> Iterator[str]:
+    size = sources.size
     if options.cache and not options.caches_in_folder and order.shuffle is True and min(world_size, order.lanes) > 1:
         yield (
             f"With shuffle=True, shards change rank every epoch, so each of the {world_size} ranks' caches must hold "
             "all the data to save all the decoding. shuffle='local' keeps each shard on its rank."
         )
-    if order.shuffle and size.largest_shard > order.window:
+    if order.shuffle and sources.largest_pool > order.window:
+        yield (
+            f"A pool of {sources.largest_pool:,} samples is larger than the window of {order.window:,}. It is held "
+            "whole, but only shuffled one slice at a time. Raise shuffle_window, or lower pool_tokens."
+        )
+    elif order.shuffle and size.largest_shard > order.window:
         yield (
             f"A row group of {size.largest_shard:,} samples is larger than the window of {order.window:,}, so it is "
             "only shuffled one slice at a time. Raise shuffle_window, or write smaller row groups."

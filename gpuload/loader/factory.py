@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from gpuload.cluster.connection import Cluster
 
 _MOST_GATHER_THREADS = 4  # more only contend for the GIL and the memory bus
+_SINGLE_ROW_HINT = " Or raise max_tokens until every bucket has two rows, so that ranks can share the last ones."
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class PipelineFactory:
             drop_last=options.drop_last,
             pad_last=options.pad_last,
             can_halve=self.sources.can_halve and not (options.drop_last or options.pad_last),
+            hint="" if options.batch_size or self.sources.can_halve else _SINGLE_ROW_HINT,
         )
 
     @functools.cached_property
@@ -220,6 +222,7 @@ class PipelineFactory:
             batch_size=options.batch_size or 1,
             memory_limit=options.memory_limit,
             window_samples=sum(window),
+            window_option="pool_tokens" if sources.largest_pool > orders[0].window else "shuffle_window",
             largest_slice=min(sources.size.largest_shard, max(order.window for order in orders)),
             gather_threads=min(workers, _MOST_GATHER_THREADS),
             # A limit is a promise for every order. Without one, a window that may never come is no reason to refuse.
@@ -279,7 +282,7 @@ def _default_cache_limit(cache: Cache, device: Device, budget: Budget) -> float:
 
 
 def _samples_held(order: Order, index: SampleIndex, windows: int) -> int:
-    size, window = index.size, order.window
+    size, window = index.size, max(order.window, index.kind.pool_samples(index.counts))
     if isinstance(index.shard_counts, DrawnCounts):  # its shards are never loaded in slices
         window = max(window, size.largest_shard)
     lane = -(-size.samples // order.lanes) + 2 * size.largest_shard  # a shard that two lanes share is loaded whole

@@ -160,7 +160,7 @@ class Passes:
         except Exception as error:  # this is the first use of a GPU
             self._explain_if_out_of_memory(error)
             raise
-        messages += order_warnings(config.orders.of(run.position().epoch), stepping.world_size, sources.size, options)
+        messages += order_warnings(config.orders.of(run.position().epoch), stepping.world_size, sources, options)
         messages += sources.warnings()
         if stepping.world_size > 1 and self.cursor.skipped_steps() and not self.cursor.uses_set_epoch:
             messages.append(

@@ -101,6 +101,10 @@ class Sources:
         return min((source.index.kind for source in self.all), key=lambda kind: kind.samples_are_rows)
 
     @property
+    def largest_pool(self) -> int:
+        return max(source.index.kind.pool_samples(source.index.counts) for source in self.used)
+
+    @property
     def can_halve(self) -> bool:
         return all(source.index.kind.can_halve(source.index.counts) for source in self.used)
 

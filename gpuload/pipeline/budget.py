@@ -33,6 +33,7 @@ class MemoryNeeds:
     largest_slice: int  # in samples
     gather_threads: int
     least_block_bytes: float  # for those windows, and for the next ones too unless rows can be carried over
+    window_option: str = "shuffle_window"  # what the user can lower to hold less
 
     @property
     def window_bytes(self) -> float:
@@ -63,13 +64,13 @@ def divide_memory(needs: MemoryNeeds, device: Device, *, may_use_cudf: bool, mus
     chunks_ahead = max(2, min(needs.gather_threads + 2, chunks_that_fit))
     load_samples = int(min(BLOCK_BYTES, needs.window_bytes / 2) / layout.block_bytes)
     if device.on_host:
-        _check_fits(held, limit, needs, "This rank's current windows take", "shuffle_window or lanes")
+        _check_fits(held, limit, needs, "This rank's current windows take", f"{needs.window_option} or lanes")
         block_bytes = min(limit, WINDOWS_HELD * needs.window_bytes)
         return Budget(block_bytes, block_bytes, load_samples, chunk_samples, chunks_ahead)
 
     # In every chunk that is alive, a sample also has its pick, and for each list its span and its offset.
     chunk_cost = (layout.batch_bytes + 8 + 32 * len(layout.outputs_of(ListOutput))) * (chunks_ahead + _OTHER_CHUNKS)
-    least, options = held + needs.batch_size * chunk_cost, "shuffle_window, lanes or batch_size"
+    least, options = held + needs.batch_size * chunk_cost, f"{needs.window_option}, lanes or batch_size"
     _check_fits(least, limit, needs, "On the GPU, this rank's current windows and a few batches take", options)
 
     # Spare memory goes to cuDF's smallest call first. Then up to a quarter goes to chunks, and half the rest to cuDF.

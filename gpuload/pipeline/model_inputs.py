@@ -37,11 +37,11 @@ def transformers_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
     inputs.setdefault("labels", tokens)
     is_ignored = _from_padded(inputs) if isinstance(tokens, PaddedBatch) else _from_packed(inputs)
 
-    inputs["input_ids"] = inputs["input_ids"].long()
+    inputs["input_ids"] = _as_int64(inputs["input_ids"])
     for name in (name for name in _LOSS_MASKS if name in inputs):
         is_ignored.append(_is_zero(name, inputs.pop(name), inputs["labels"], "label"))
     if isinstance(labels := inputs["labels"], torch.Tensor) and not labels.is_floating_point():
-        inputs["labels"] = labels.long()
+        inputs["labels"] = _as_int64(labels)
     for mask in is_ignored:
         inputs["labels"] = inputs["labels"].masked_fill(mask, IGNORED_LABEL)
     return inputs
@@ -86,7 +86,6 @@ def _from_packed(inputs: dict[str, Any]) -> list[torch.Tensor]:
         )
     is_first = inputs["position_ids"] == 0
     is_ignored = [is_first | (inputs.pop("segments") < 0)]
-    inputs["seq_idx"] = is_first.flatten().cumsum(0, dtype=torch.int32).sub_(1).view_as(is_first)  # for convolutions
     # Models keep packed examples apart by their positions, but only if they have no attention mask and no cache.
     if "attention_mask" in inputs:
         is_ignored.append(is_padding := inputs.pop("attention_mask") == 0)
@@ -96,6 +95,8 @@ def _from_packed(inputs: dict[str, Any]) -> list[torch.Tensor]:
                 "that padding. Store the examples without padding, or use Buckets."
             )
     starts, longest = inputs.pop("cu_seqlens")
+    # Hybrid models keep examples apart in their convolutions by this.
+    inputs["seq_idx"] = torch.repeat_interleave(starts.diff(), output_size=is_first.numel()).view(is_first.shape)
     inputs.update(
         use_cache=False, cu_seq_lens_q=starts, cu_seq_lens_k=starts, max_length_q=longest, max_length_k=longest
     )
@@ -106,6 +107,11 @@ def _at_least_one_wide(lists: PaddedBatch) -> PaddedBatch:
     """Buckets puts empty lists together, and a model cannot take a tensor without columns."""
     rows, width, *item_shape = lists.values.shape
     return lists if width else type(lists)(lists.values.new_zeros(rows, 1, *item_shape), lists.lengths)
+
+
+def _as_int64(values: torch.Tensor) -> torch.Tensor:
+    """Even a call that does nothing gives up the GIL, and waits to get it back."""
+    return values if values.dtype == torch.int64 else values.long()
 
 
 def _comes_after(mask: torch.Tensor) -> torch.Tensor:

@@ -44,6 +44,7 @@ class Stepping:
     drop_last: bool
     pad_last: bool
     can_halve: bool = False  # whether two ranks can share a sample, as they can share the rows of a bucket
+    hint: str = ""  # another way out, if the samples cannot be dealt
 
     def __post_init__(self) -> None:
         if self.drop_last and not self.count():
@@ -56,7 +57,7 @@ class Stepping:
             raise OptionError(
                 f"{self.samples} samples cannot be dealt to {self.world_size} ranks in batches of up to "
                 f"{self.batch_size} without leaving a rank an empty batch. Pass pad_last=True to fill the last "
-                "step with marked repeats, or drop_last=True to drop it."
+                f"step with marked repeats, or drop_last=True to drop it.{self.hint}"
             )
 
     @property

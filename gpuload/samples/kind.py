@@ -89,6 +89,10 @@ class SampleKind(ABC):
     def count(self, dataset: Dataset) -> SampleCounts:
         """Count the samples. The data set's index file keeps the result."""
 
+    def pool_samples(self, counts: SampleCounts) -> int:
+        """If samples are formed in pools that must be loaded whole, count those of the largest. Otherwise give 0."""
+        return 0
+
     def can_halve(self, counts: SampleCounts) -> bool:
         """Say whether two ranks can share any one of the samples. The gather must then heed `Chunk.half`."""
         return False

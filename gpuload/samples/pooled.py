@@ -119,6 +119,9 @@ class PooledKind(SampleKind):
     def digest(self, lengths: Ints) -> int:
         return zlib.crc32(np.ascontiguousarray(lengths).data)
 
+    def pool_samples(self, counts: SampleCounts) -> int:
+        return int(np.diff(counts.details["pool_sample_offsets"]).max())
+
     def counted_columns(self) -> set[str]:
         return {path[0] for path in self.columns}
 

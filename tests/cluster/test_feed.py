@@ -57,7 +57,7 @@ def left_on(cluster):
     return cluster.tasks() + flat(cluster.client.run(held).values())
 
 
-@pytest.mark.filterwarnings("ignore:A row group")
+@pytest.mark.filterwarnings("ignore:A (row group|pool)")
 @pytest.mark.parametrize("window", [25, 2])
 @pytest.mark.parametrize("kind", samples.KINDS)
 def test_every_kind_of_sample_is_counted_and_decoded_by_workers(tmp_path, client, loads, kind, window):

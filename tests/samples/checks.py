@@ -9,7 +9,7 @@ import gpuload as gl
 from tests.plan import reference
 from tests.support import flat, ranks
 
-QUIET = "ignore:(A row group|The world size|The last|With shuffle)"
+QUIET = "ignore:(A row group|A pool|The world size|The last|With shuffle)"
 
 
 def write_randomly(folder, table, rng, most_rows):

@@ -136,7 +136,7 @@ def test_a_resume_between_two_shared_steps_is_exact(data):
 
 def test_a_bucket_of_one_row_cannot_be_shared(tmp_path):
     source = gl.Buckets(write(tmp_path, {"tokens": [[1] * 3] * 3}), "tokens", 5)
-    with refused(ValueError, "Pass pad_last=True"):
+    with refused(ValueError, "Pass pad_last=True.* until every bucket has two rows"):
         gl.Loader(source, None, world_size=2, rank=0)
 
 
@@ -205,6 +205,14 @@ def test_lists_of_a_fixed_size_need_padded(tmp_path):
         gl.Loader(source)
     (batch,) = gl.Loader(source, columns={"tokens": gl.Padded("tokens")})
     assert batch["tokens"].values.tolist() == [[1, 2]]
+
+
+def test_memory_limit_counts_whole_pools(tmp_path):
+    path = write(tmp_path, {"tokens": [[1]] * 400, "wide": [[0.5] * 1000] * 400}, 10)
+    options = {"shuffle": True, "shuffle_window": 5, "memory_limit": "1MB"}
+    with refused(MemoryError, "Lower pool_tokens"):
+        next(iter(gl.Loader(gl.Buckets(path, "tokens", 4), **options)))
+    assert len(list(gl.Loader(gl.Buckets(path, "tokens", 4, pool_tokens=20), **options))) == 100
 
 
 def test_large_columns_that_come_along_end_a_pool_early(tmp_path, monkeypatch):
