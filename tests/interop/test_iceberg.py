@@ -205,6 +205,25 @@ VALUES = {
 }
 
 
+def test_a_required_column_may_be_null_in_older_files(catalog, tmp_path):
+    required = pa.field("id", pa.int64(), nullable=False)
+    table = create(catalog, pa.schema([required, ("made", pa.int64()), ("point", POINT)]))
+    append(table, {"id": [0, 1], "made": [None, 5], "point": [{"x": 1, "y": None}] * 2})
+    with table.update_schema(allow_incompatible_changes=True) as update:
+        update.update_column("made", required=True).update_column(("point", "y"), required=True)
+        update.add_column("added", t.LongType(), required=True).add_column(("point", "z"), t.LongType(), required=True)
+    for name, nulls in ("made", [0]), ("added", [0, 1]):
+        assert rows(gl.Dataset(table, filters=[(name, "==", None)])) == nulls
+        assert rows(gl.Dataset(table, filters=pc.field(name).is_valid())) == sorted({0, 1}.difference(nulls))
+    prepared = as_table(gl.prepare(table, tmp_path / "out", workers=1))
+    point = {"x": 1, "y": None, "z": None}
+    assert prepared.to_pylist()[0] == {"id": 0, "made": None, "point": point, "added": None}
+    with table.update_schema() as update:
+        update.add_column("new", t.StructType(t.NestedField(1, "inner", t.LongType(), required=True)))
+    schema = gl.Dataset(table).schema
+    assert (schema.field("id").nullable, schema.field("new").type.field("inner").nullable) == (False, False)
+
+
 def test_initial_defaults_of_every_type(catalog, tmp_path):
     table = create(catalog, pa.schema({"id": pa.int64(), "point": POINT, "path": pa.list_(POINT)}))
     append(table, {"id": [0, 1], "point": [{"x": 1, "y": 2}, None], "path": [[{"x": 1, "y": 2}], []]})
@@ -437,6 +456,43 @@ def test_other_files_are_refused_by_name(table, entry, message):
         with refused(ValueError, message):
             gl.Dataset(table, filters=filters)
     assert len(gl.Dataset(table, version=earlier)) == 20
+
+
+def test_a_filter_does_not_hide_an_equality_delete_that_may_apply(catalog):
+    """An upsert's delete file may hold the new row, of which only the key says what it deletes."""
+    table = create(catalog, pa.schema({"id": pa.int64(), "label": pa.int64(), "day": pa.int64()}))
+    with table.update_spec() as update:
+        update.add_identity("day")
+    append(table, {"id": [0], "label": [1], "day": [1]})
+    (file,) = append(table, {"id": [1], "label": [1], "day": [2]})
+    bounds = {1: (1).to_bytes(8, "little"), 2: bytes(8)}
+    upsert = {"equality_ids": [1], "lower_bounds": bounds, "upper_bounds": bounds}
+    delete_positions(table, {file: [0]}, content=DataFileContent.EQUALITY_DELETES, **upsert)
+    with refused(ValueError, "has equality deletes"):
+        gl.Dataset(table, filters=[("label", "==", 1)])
+    assert rows(gl.Dataset(table, filters=[("day", "==", 1)])) == [0]
+
+
+def test_equality_deletes_that_compaction_has_left_behind_do_no_harm(table):
+    with table.update_spec() as update:
+        update.add_identity("a")
+    (location,) = append(table, {"id": [20], "a": [1]})
+    file = data_files(table)[location]
+    delete_positions(table, {location: [0]}, content=DataFileContent.EQUALITY_DELETES, equality_ids=[1])
+    with table.transaction() as transaction, transaction.update_snapshot().overwrite() as overwrite:
+        overwrite.delete_data_file(file)
+    table.append(pa.table({"id": [21], "a": [1]}))
+    assert rows(table) == [*range(20), 21]
+
+
+def test_an_equality_delete_without_a_partition_applies_to_every_partition(table):
+    unpartitioned, _ = data_files(table)
+    with table.update_spec() as update:
+        update.add_identity("a")
+    append(table, {"id": [20], "a": [1]})
+    delete_positions(table, {unpartitioned: [0]}, content=DataFileContent.EQUALITY_DELETES, equality_ids=[1])
+    with refused(ValueError, "has equality deletes"):
+        gl.Dataset(table, filters=[("a", "==", 1)])
 
 
 def test_other_metadata_and_options_are_refused_by_name(table, tmp_path):

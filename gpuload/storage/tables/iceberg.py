@@ -7,13 +7,14 @@ retries and errors as those for the data.
 import functools
 import gzip
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pyiceberg.expressions import AlwaysTrue
-from pyiceberg.manifest import DataFileContent, FileFormat, read_manifest_list
+from pyiceberg.manifest import DataFileContent, FileFormat, ManifestContent, read_manifest_list
 from pyiceberg.table import ManifestGroupPlanner
 from pyiceberg.table.metadata import TableMetadataUtil
 from pyiceberg.transforms import IdentityTransform
@@ -64,7 +65,7 @@ class Snapshot(Sequence[File]):
             schema = schema if version is None else own_schema
             # pyiceberg binds a filter's names in the current schema, even for an earlier snapshot.
             self._metadata = metadata.model_copy(update={"current_schema_id": schema.schema_id})
-            self.schema = iceberg_schema.arrow_schema(schema)
+            self.schema = iceberg_schema.arrow_schema(schema, metadata.schemas)
             self.column_mapping = iceberg_schema.column_mapping(schema, metadata.name_mapping(), own_schema)
         self._move = self._find_move()
 
@@ -97,19 +98,33 @@ class Snapshot(Sequence[File]):
     def _plan(self, row_filter: Any) -> list[Any]:
         if not self._snapshot:
             return []
-        manifests = read_manifest_list(self.new_input(self._snapshot.manifest_list))
-        planner = ManifestGroupPlanner(self._metadata, self, row_filter)
-        return list(planner.plan_files(manifests, manifest_entry_filter=self._check_readable))
+        manifests, data_entries = list(read_manifest_list(self.new_input(self._snapshot.manifest_list))), []
 
-    def _check_readable(self, entry: Any) -> bool:
-        file, example = entry.data_file, f"as in {Url.parse(entry.data_file.file_path).public!r}"
-        if file.content == DataFileContent.EQUALITY_DELETES:
-            raise self._unsupported(f"has equality deletes, {example}", _REWRITE)
+        def admit(entry: Any) -> bool:
+            if entry.data_file.content == DataFileContent.EQUALITY_DELETES:
+                return False
+            self._check_readable(entry.data_file)
+            if entry.data_file.content == DataFileContent.DATA:
+                data_entries.append(entry)
+            return True
+
+        tasks = list(ManifestGroupPlanner(self._metadata, self, row_filter).plan_files(manifests, admit))
+        self._check_equality_deletes(manifests, data_entries)
+        return tasks
+
+    def _check_equality_deletes(self, manifests: Sequence[Any], data_entries: Sequence[Any]) -> None:
+        """They are listed without the filter, since their values beside the key need not be the deleted rows'."""
+        of_deletes = [manifest for manifest in manifests if manifest.content == ManifestContent.DELETES]
+        entries = itertools.chain(*ManifestGroupPlanner(self._metadata, self).plan_manifest_entries(of_deletes))
+        if file := iceberg_deletes.find_equality_delete(entries, data_entries, self._metadata.specs()):
+            raise self._unsupported(f"has equality deletes, as in {Url.parse(file.file_path).public!r}", _REWRITE)
+
+    def _check_readable(self, file: Any) -> None:
+        example = f"as in {Url.parse(file.file_path).public!r}"
         if file.file_format not in (FileFormat.PARQUET, FileFormat.PUFFIN):
             raise self._unsupported(f"has {file.file_format.name} files, {example}", _REWRITE)
         if file.key_metadata:
             raise self._unsupported(f"has encrypted files, {example}", "Write a plain copy.")
-        return True
 
     def _files_of(self, tasks: Sequence[Any]) -> list[File]:
         threads = _REQUESTS if self._store.remote or store_kind(plain_path(self._metadata.location)) else 1

@@ -1,15 +1,21 @@
-"""Reading an Iceberg table's position deletes: the Parquet files of format 2, and the deletion vectors of format 3."""
+"""An Iceberg table's delete files.
 
+Position deletes are read: the Parquet files of format 2, and the deletion vectors of format 3. Equality deletes are
+only found, to be refused.
+"""
+
+import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyiceberg.manifest import FileFormat
+from pyiceberg.manifest import DataFileContent, FileFormat
 from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
 from pyiceberg.table.puffin import PuffinFile
+from pyiceberg.transforms import VoidTransform
 
 from gpuload.arrays import Ints
 from gpuload.errors import DataError, Error, one_line
@@ -37,6 +43,29 @@ def bitmap_of(positions: Iterable[Ints], rows: int) -> bytes:
     is_deleted = np.zeros(rows, bool)
     is_deleted[np.concatenate(parts)] = True
     return deleted_bitmap(is_deleted)
+
+
+def find_equality_delete(deletes: Iterable[Any], data: Iterable[Any], specs: Mapping[int, Any]) -> Any:
+    """Given the manifests' entries, return a file of equality deletes that applies to some data file, or None.
+
+    It applies to the older files of its partition, or of the whole table if it has none. Compaction often leaves behind
+    files that apply to nothing.
+    """
+    equality = [entry for entry in deletes if entry.data_file.content == DataFileContent.EQUALITY_DELETES]
+    oldest: dict[object, float] = {}  # the least sequence number in each partition, and for None in the whole table
+    for entry in data if equality else ():
+        for scope in None, _partition_of(entry.data_file, specs):
+            oldest[scope] = min(oldest.get(scope, math.inf), entry.sequence_number or 0)
+    for entry in equality:
+        if entry.sequence_number > oldest.get(_partition_of(entry.data_file, specs), math.inf):
+            return entry.data_file
+    return None
+
+
+def _partition_of(file: Any, specs: Mapping[int, Any]) -> object:
+    if all(isinstance(field.transform, VoidTransform) for field in specs[file.spec_id].fields):
+        return None
+    return file.spec_id, repr(file.partition)  # as text, a NaN is equal to itself
 
 
 def _read_parquet(contents: bytes) -> dict[str, Ints]:

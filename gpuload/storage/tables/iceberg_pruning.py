@@ -10,6 +10,8 @@ import pyarrow as pa
 from pyiceberg import expressions as iceberg
 from pyiceberg.types import DoubleType
 
+from gpuload.storage.tables.iceberg_schema import once_optional_ids
+
 # A column, an operator as in `filters`, and values that have the column's own type.
 Condition = tuple[str, str, pa.Array]
 
@@ -39,6 +41,8 @@ def _has_reliable_statistics(name: str, metadata: Any) -> bool:
     schema = metadata.schema()
     field = next(field for field in schema.fields if field.name == name)
     if schema.find_field(name).field_id != field.field_id:  # pyiceberg takes "a.b" for a field of the struct "a"
+        return False
+    if field.required and field.field_id in once_optional_ids(schema, metadata.schemas):  # pyiceberg expects no null
         return False
     is_partition_key = any(spec.fields_by_source_id(field.field_id) for spec in metadata.partition_specs)
     if is_partition_key and field.field_type == DoubleType():  # pyiceberg rounds those values to float32

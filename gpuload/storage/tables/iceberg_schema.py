@@ -1,12 +1,12 @@
 """Translating an Iceberg schema into an Arrow schema and a column mapping."""
 
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 from pyiceberg.io.pyarrow import schema_to_pyarrow
-from pyiceberg.schema import index_by_name
+from pyiceberg.schema import index_by_id, index_by_name
 from pyiceberg.types import ListType, MapType, StructType
 
 from gpuload.storage.tables.column_mapping import ColumnMapping, MappedField
@@ -15,8 +15,24 @@ from gpuload.storage.tables.column_mapping import ColumnMapping, MappedField
 _AS_STORED = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
 
 
-def arrow_schema(schema: Any) -> pa.Schema:
-    return pa.schema(map(_arrow_field, schema.fields))
+def arrow_schema(schema: Any, all_schemas: Iterable[Any]) -> pa.Schema:
+    nullable = once_optional_ids(schema, all_schemas)
+    return pa.schema(_arrow_field(field, nullable) for field in schema.fields)
+
+
+def once_optional_ids(schema: Any, all_schemas: Iterable[Any]) -> set[int]:
+    """Return the required fields that may be null all the same, in files from when they were optional or absent."""
+    fields = index_by_id(schema)
+    structs = {id_: field.field_type for id_, field in fields.items() if isinstance(field.field_type, StructType)}
+    required = {id_ for id_, field in fields.items() if field.required}
+    found = set[int]()
+    for earlier in map(index_by_id, all_schemas if required else ()):
+        found.update(id_ for id_, field in earlier.items() if field.optional)
+        # A field that came together with its struct was never absent from it.
+        for struct in schema, *(struct for id_, struct in structs.items() if id_ in earlier):
+            added = (field for field in struct.fields if field.field_id not in earlier)
+            found.update(field.field_id for field in added if field.initial_default is None)
+    return found & required
 
 
 def column_mapping(schema: Any, name_mapping: Any, snapshot_schema: Any) -> ColumnMapping:
@@ -35,17 +51,17 @@ def value_text(value: Any, field_type: Any) -> str | None:
     return str(pa.scalar(value, _arrow_type(field_type)).cast(pa.string()).as_py())
 
 
-def _arrow_field(field: Any) -> pa.Field:
-    return pa.field(field.name, _arrow_type(field.field_type), nullable=field.optional)
+def _arrow_field(field: Any, nullable: Container[int]) -> pa.Field:
+    return pa.field(field.name, _arrow_type(field.field_type, nullable), field.optional or field.field_id in nullable)
 
 
-def _arrow_type(field_type: Any) -> pa.DataType:
+def _arrow_type(field_type: Any, nullable: Container[int] = ()) -> pa.DataType:
     if isinstance(field_type, StructType):
-        return pa.struct(map(_arrow_field, field_type.fields))
+        return pa.struct(_arrow_field(field, nullable) for field in field_type.fields)
     if isinstance(field_type, ListType):
-        return pa.list_(_arrow_field(field_type.element_field))
+        return pa.list_(_arrow_field(field_type.element_field, nullable))
     if isinstance(field_type, MapType):
-        return pa.map_(_arrow_field(field_type.key_field), _arrow_field(field_type.value_field))
+        return pa.map_(_arrow_field(field_type.key_field, ()), _arrow_field(field_type.value_field, nullable))
     arrow_type = schema_to_pyarrow(field_type)
     return arrow_type if isinstance(arrow_type, pa.BaseExtensionType) else _AS_STORED.get(arrow_type, arrow_type)
 
