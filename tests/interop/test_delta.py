@@ -12,7 +12,7 @@ from deltalake import DeltaTable, write_deltalake
 import gpuload as gl
 from tests.bucket import Bucket
 from tests.support import PUBLIC, flat, ids, needs_public, refused, write_at
-from tests.values import FILL, delivered
+from tests.values import FILL, delivered, expected
 
 UTC = datetime.UTC
 
@@ -122,6 +122,10 @@ def test_deletion_vectors_are_honoured(tmp_path, dataset):
     (batch,) = gl.Loader(gl.Groups(keyed, "key"), 9, columns={"id": gl.Ragged("id")})
     assert [part.tolist() for part in batch["id"]] == [live, [0, 16, 34]]
     assert len(gl.Windows(data, 20, skip_filtered=True)) == len(live) - 19
+    widened = by_hand(tmp_path / "widened", ["deletionVectors", "typeWidening"], {}, deletionVector=vector)
+    (widened / f"deletion_vector_{name}.bin").write_bytes(stored)
+    with refused(ValueError, "has deletion vectors and uses 'typeWidening'.* REORG TABLE"):
+        dataset(widened)
     (table / f"deletion_vector_{name}.bin").unlink()
     with refused(ValueError, "Cannot read the Delta table"):
         dataset(table)
@@ -135,6 +139,25 @@ def alter(folder, change):
     schema = json.loads(metadata["schemaString"])
     change(schema["fields"], metadata)
     commit(folder, len(commits), {"metaData": metadata | {"schemaString": json.dumps(schema)}})
+
+
+@pytest.mark.parametrize(
+    ("stored", "old", "new", "value"),
+    [
+        (pa.int32(), "integer", "long", 2),
+        (pa.int32(), "integer", "double", 2.0),
+        (pa.int32(), "integer", "decimal(12,2)", 2),
+        (pa.int8(), "byte", "decimal(10,0)", 2),
+        (pa.date32(), "date", "timestamp_ntz", datetime.datetime(1970, 1, 3)),
+    ],
+)
+def test_type_widening_in_a_table_that_allows_deletion_vectors(tmp_path, stored, old, new, value):
+    features, changes = ["deletionVectors", "timestampNtz", "typeWidening"], [{"fromType": old, "toType": new}]
+    table = by_hand(tmp_path / "t", features, {}, {"delta.typeChanges": changes})
+    write_at(table / "a b.parquet", {"id": pa.array([1, 2], stored)})
+    alter(table, lambda fields, _: fields[0].update(type=new))
+    wanted = pa.table({"id": [value]}, gl.Dataset(table).schema)
+    assert delivered(gl.Dataset(table, filters=[("id", ">=", value)])) == expected(wanted)
 
 
 def swap_names(first, second):

@@ -51,11 +51,11 @@ def read_table(location: Location, listed_files: list[File], version: int | None
             _check_readable(location.path, table)
             schema, added = pa.schema(table.schema().to_arrow()), pa.table(table.get_add_actions())
             mapping = _column_mapping(location.path, table, schema)
-            if location.store.remote and "deletion_vector" in added.schema.names:
+            if location.store.remote and _has_deletion_vectors(added):
                 _download(
                     by_name, [name for name in by_name if re.search(r"deletion_vector_[^/]*\.bin$", name)], scratch
                 )
-            deleted = _deleted_rows(table, added)
+            deleted = _deleted_rows(location.path, table, added)
             keys = {key: _partition_values(added, key) for key in table.metadata().partition_columns if len(added)}
         except (Error, MemoryError):
             raise
@@ -149,14 +149,31 @@ def _partition_values(added: pa.Table, key: str) -> list[str | None]:
     return list(added["partition"].combine_chunks().field(key).cast(pa.string()).to_pylist())
 
 
-def _deleted_rows(table: Any, added: pa.Table) -> list[bytes]:
+def _has_deletion_vectors(added: pa.Table) -> bool:
+    """The column is there whenever the table allows them, as Databricks' tables do by default."""
+    return "deletion_vector" in added.schema.names and any(added["deletion_vector"].to_pylist())
+
+
+def _read_deletion_vectors(path: str, table: Any) -> pa.RecordBatchReader:
+    try:
+        return pa.RecordBatchReader.from_stream(table.deletion_vectors())
+    except Exception as error:
+        if "TypeWidening" not in str(error):
+            raise
+        raise OptionError(
+            f"The Delta table {path!r} has deletion vectors and uses 'typeWidening', and deltalake cannot read both. "
+            "Have the deleted rows removed from its files, as REORG TABLE ... APPLY (PURGE) does."
+        ) from None
+
+
+def _deleted_rows(path: str, table: Any, added: pa.Table) -> list[bytes]:
     """Return the value of `File.deleted` for each added file."""
-    if "deletion_vector" not in added.schema.names:
+    if not _has_deletion_vectors(added):
         if "deletionVectors" in (table.protocol().reader_features or ()) and not hasattr(table, "deletion_vectors"):
             raise NotImplementedError("deletion vectors need a newer deltalake")
         return [b""] * len(added)
     root, by_name = unquote(table.table_uri.rstrip("/")), {}
-    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+    for batch in _read_deletion_vectors(path, table):
         for uri, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
             mask = ~kept.values.to_numpy(zero_copy_only=False)
             by_name[unquote(uri)[len(root) + 1 :]] = int(mask.sum()), deleted_bitmap(mask)
