@@ -1,7 +1,7 @@
 """The rate of each row of a Sampled: one number for all, a column, or a dict from a column's values."""
 
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,8 @@ class RateSpec(NamedTuple):
         if isinstance(rate, Mapping):
             if by is None:
                 raise OptionError("A dict of rates needs by=, the column whose values are its keys, such as 'label'.")
-            by_label = {_plain(label): _check_rate(f"The rate of {label!r}", own) for label, own in rate.items()}
+            plain = {_plain(label): _plain(own) for label, own in rate.items()}
+            by_label = {label: _check_rate(f"The rate of {label!r}", own) for label, own in plain.items()}
             if not by_label:
                 raise OptionError("The dict of rates is empty. Give a rate for each value, as in {0: 0.1, 1: 1}.")
             labels = tuple(sorted(by_label, key=repr))
@@ -147,10 +148,11 @@ def _to_fixed_point(rates: Any) -> Ints:
     return np.asarray(np.ceil(rates * ONE).astype(np.int64))
 
 
-def _plain(label: Any) -> Hashable:
-    """Turn a scalar of NumPy or torch into Python's own."""
-    plain: Hashable = label.item() if hasattr(label, "item") else label
-    return plain
+def _plain(value: Any) -> Any:
+    """Turn a scalar of Arrow, NumPy or torch into Python's own."""
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    return value.item() if getattr(value, "shape", None) == () else value
 
 
 def _check_rate(name: str, rate: object) -> float:

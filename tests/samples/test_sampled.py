@@ -10,6 +10,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 import gpuload as gl
 from gpuload.samples.sampled_rates import RateSpec
@@ -126,6 +127,7 @@ def test_rates_follow_filters_and_transforms_and_the_index_numbers_the_rows_that
     [
         (pa.array(["a", None, "b"]).dictionary_encode(), {"a": 2, None: 0, "b": 1, "unused": 5}),
         (pa.array([0.0, 1.0, 2.0], pa.float32()), {0: 2, 1: 0, 2: 1}),
+        ([7, 8, 9], dict(zip(pa.array([7, 8, 9]), torch.tensor([2.0, 0.0, 1.0]), strict=True))),
         (DAYS, dict(zip(DAYS, (2, 0, 1), strict=True))),
         (pa.array([2, 0, 1], pa.uint8()), None),
         ([decimal.Decimal(text) for text in ("2.0", "0.0", "1.0")], None),
