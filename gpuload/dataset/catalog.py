@@ -72,6 +72,15 @@ class Catalog:
     def has_index_file(self) -> bool:
         return bool(self._index_file)
 
+    @property
+    def newer_metadata_path(self) -> str | None:
+        """An Iceberg table's metadata file, if its columns have changed since the snapshot.
+
+        With an index file it is None, because only one rank would know it.
+        """
+        snapshot = None if self._index_file else self._snapshot
+        return snapshot.metadata_path if snapshot is not None and snapshot.has_newer_schema else None
+
     def indexes(self, subsets: Sequence[SubsetSpec], parent: ShardIndex | None = None) -> list[ShardIndex]:
         """Return an index for each subset. They are the parts of one split of `parent`, or else there is only one."""
         if (index_file := self._index_file) and self._keys(subsets[0]):

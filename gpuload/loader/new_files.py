@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from gpuload.dataset.index import ShardIndex
 from gpuload.digests import json_digest
-from gpuload.errors import quoted_list
 from gpuload.storage.files import File
 
 _TAG_BYTES = 6  # A lost file goes unnoticed only if one of the new files happens to have its tag.
-_MOST_EXCLUDED = 50  # in a message
+_MOST_EXCLUDED = 50  # that one message adds
 
 
 def tag_files(index: ShardIndex) -> list[str]:
@@ -39,14 +38,15 @@ def compare_files(saved_tags: Sequence[str], tags: Sequence[str], files: Sequenc
     return new_files, unmatched.total()
 
 
-def exclude_option(files: Sequence[File], new_files: Sequence[File]) -> str:
-    """Spell the option that leaves out the new files. A folder stands for its files if all of them are new."""
+def exclude_option(files: Sequence[File], new_files: Sequence[File], excluded: Sequence[str]) -> str:
+    """Spell the option that leaves out the new files too. A folder stands for its files if all of them are new."""
     old_folders = {folder for file in set(files).difference(new_files) for folder in _folders_of(file)}
     patterns = dict.fromkeys(
         next((f"{glob.escape(folder)}*" for folder in _folders_of(file) if folder not in old_folders), file.path)
         for file in new_files
     )
-    return f"exclude=[{quoted_list(patterns, _MOST_EXCLUDED)}]"
+    option, others = f"exclude={[*excluded, *list(patterns)[:_MOST_EXCLUDED]]!r}", len(patterns) - _MOST_EXCLUDED
+    return f"{option}. Later errors add the other {others:,}" if others > 0 else option
 
 
 def _partition_of(file: File) -> Sequence[object]:

@@ -35,24 +35,28 @@ def _fit_to_source(sources: Sources, saved: object) -> Restored:
     (state, old, old_tags), data = State.parse(saved), sources.identity
     if not (difference := describe_difference(old, data)):
         return Restored(state)
+    if old.sample_kind != data.sample_kind:
+        raise other_data_error(difference, "Make the samples as they were")
     option, index = option_for_saved_files(old, data), sources.all[0].index
     new_files, lost = compare_files(old_tags, sources.file_tags, index.rows.files)
-    if old_tags and new_files and not lost and old.sample_kind == data.sample_kind:
+    if old_tags and new_files and not lost:
         place = state.mark.place
         if state.epoch_is_over:
             return Restored(state.moved_to(place._replace(position=data.samples)), has_new_data=True)
         if not place.position:
             return Restored(state, has_new_data=True)
+        option = option or exclude_option(index.rows.files, new_files, index.dataset._catalog.file_choice.exclude)
+        without_steps = "" if state.steps is None else "leave out the Loader's steps, and "  # or a pass runs beyond it
         raise StateError(
             f"The state was saved in the middle of epoch {place.epoch}, and files have been added since: {difference}. "
-            f"To finish that epoch, give the Dataset {option or exclude_option(index.rows.files, new_files)}. A state "
-            "from the end of the epoch then loads with the new files."
+            f"To finish that epoch, {without_steps}give the Dataset {option}. A state from the end of the epoch then "
+            "loads with the new files."
         )
     if 0 < lost < len(old_tags):
         difference += f"; {lost} of its files are gone or give other rows"
     if option:
         raise other_data_error(difference, f"Give the Dataset {option}")
-    if old.table_version is not None and (old.table_version, old.sample_kind) == (data.table_version, data.sample_kind):
+    if old.table_version is not None and old.table_version == data.table_version:
         # Iceberg renames columns without a new snapshot.
         advice = "The version is the same, so the table, its columns or the filters differ. Pass the original ones"
         raise other_data_error(difference, advice)

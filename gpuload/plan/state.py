@@ -39,11 +39,13 @@ class DataIdentity(NamedTuple):
     # The options of a Dataset that would list the same files again.
     table_version: int | None = None
     index_path: str | None = None
+    metadata_path: str | None = None  # of an Iceberg table, if `table_version` would give older columns
 
     def dump(self) -> dict[str, Any]:
         """Write all the fields but the fingerprint."""
         saved = {"files": self.files, "samples": self.samples, "names": self.names, "contents": self.contents}
         optional = {"form": self.sample_kind or None, "table_version": self.table_version, "index": self.index_path}
+        optional["metadata"] = self.metadata_path
         return saved | {key: value for key, value in optional.items() if value is not None}
 
     @classmethod
@@ -57,6 +59,7 @@ class DataIdentity(NamedTuple):
             sample_kind=saved.get("form", ""),
             table_version=saved.get("table_version"),
             index_path=saved.get("index"),
+            metadata_path=saved.get("metadata"),
         )
 
 
@@ -166,7 +169,7 @@ def option_for_saved_files(saved: DataIdentity, data: DataIdentity) -> str | Non
     if saved.sample_kind != data.sample_kind:
         return None
     if saved.table_version not in (None, data.table_version):
-        return f"version={saved.table_version!r}"
+        return f"source={saved.metadata_path!r}" if saved.metadata_path else f"version={saved.table_version!r}"
     return f"index={saved.index_path!r}" if saved.index_path not in (None, data.index_path) else None
 
 

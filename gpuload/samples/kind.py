@@ -175,8 +175,10 @@ class SampleIndex:
 
     @functools.cached_property
     def identity(self) -> DataIdentity:
-        dataset = self.dataset
-        rows = self.rows.identity._replace(table_version=dataset.version, index_path=dataset._catalog.index_path)
+        catalog = self.dataset._catalog
+        rows = self.rows.identity._replace(
+            table_version=self.dataset.version, index_path=catalog.index_path, metadata_path=catalog.newer_metadata_path
+        )
         if not (key := self.kind.key()):
             return rows
         fingerprint = json_digest([rows.fingerprint, key, self.counts.samples.tolist()])

@@ -671,6 +671,19 @@ def test_a_state_of_a_table_that_has_grown_and_renamed_its_partition_key(events)
     assert ids(pinned) == rest
 
 
+def test_a_state_names_the_metadata_file_if_its_snapshot_has_older_names(table):
+    with table.update_schema() as update:
+        update.rename_column("id", "key")
+    running, path = gl.Loader(table, 3, columns={"id": "key"}), table.metadata_location.removeprefix("file://")
+    next(batches := iter(running))
+    state, rest = running.state_dict(), ids(batches)
+    table.append(pa.table({"key": [20]}))
+    with refused(ValueError, re.escape(f"give the Dataset source={path!r}")):
+        gl.Loader(table, 3, columns={"id": "key"}).load_state_dict(state)
+    (pinned := gl.Loader(gl.Dataset(source=path), 3, columns={"id": "key"})).load_state_dict(state)
+    assert ids(pinned) == rest
+
+
 def test_packed_transforms_and_vocabularies(catalog):
     table = create(catalog, pa.schema({"a": pa.list_(pa.int32()), "b": pa.list_(pa.int32()), "word": pa.string()}))
     append(table, {"a": [[1]] * 6, "b": [[2, 3, 4]] * 6, "word": list("xyxzxy")})

@@ -81,12 +81,14 @@ def test_one_partition_may_gain_others_under_any_kind_of_sample(tmp_path, source
     state = state_after(source(tmp_path), 3)
     write_day(tmp_path, 3)
     assert ids(restored(source(tmp_path), state)) == epoch_of(source(tmp_path), 1)
-    with refused(ValueError, "its samples were"):
+    with refused(ValueError, "its samples were .* Make the samples as they were"):
         restored(gl.Windows(tmp_path, 3), state)
 
 
 def advised_options(caught):
-    name, value = re.search(r"ive the Dataset (\w+)=(.*?)(\. A state|, or start)", str(caught.value)).groups()[:2]
+    name, value = re.search(r"ive the Dataset (\w+)=(.*?)(\. A state|\. Later|, or start)", str(caught.value)).groups()[
+        :2
+    ]
     return {name: ast.literal_eval(value)}
 
 
@@ -103,6 +105,27 @@ def test_in_mid_epoch_the_error_gives_the_option_that_finishes_it(days, tmp_path
     loader = restored(gl.Dataset(days, **options), state)
     assert ids(loader) == rest
     assert ids(restored(days, loader.state_dict())) == epoch_of(days, 1)
+
+
+def test_the_advice_keeps_the_exclusions_so_far_and_reaches_any_number_of_files(days):
+    skipped = write_day(days, 2, 1)
+    state = state_after(gl.Dataset(days, exclude=skipped), 2)
+    for part in range(2, 60):
+        write_day(days, 2, part)
+    with refused(ValueError, "Later errors add the other 8") as caught:
+        restored(gl.Dataset(days, exclude=skipped), state)
+    with refused(ValueError, "files have been added since") as again:
+        restored(gl.Dataset(days, **advised_options(caught)), state)
+    assert len(flat(ids(restored(gl.Dataset(days, **advised_options(again)), state)))) == 14
+
+
+def test_a_loader_with_steps_is_told_how_to_stop_at_the_end_of_the_epoch(days):
+    state = state_after(days, 5, steps=5)
+    new = write_day(days, 5)
+    with refused(ValueError, "To finish that epoch, leave out the Loader's steps, and give the Dataset exclude="):
+        restored(days, state, steps=5)
+    assert len(ids(finishing := restored(gl.Dataset(days, exclude=new), state))) == 2
+    assert ids(restored(days, finishing.state_dict(), steps=5)) == epoch_of(days, 1)[:5]
 
 
 def test_samples_that_no_step_can_take_do_not_end_the_epoch(days):

@@ -63,6 +63,7 @@ class Snapshot(Sequence[File]):
             schema = metadata.schema()
             own_schema = (self._snapshot and metadata.schema_by_id(self._snapshot.schema_id)) or schema
             schema = schema if version is None else own_schema
+            self.has_newer_schema: bool = schema.schema_id != own_schema.schema_id
             # pyiceberg binds a filter's names in the current schema, even for an earlier snapshot.
             self._metadata = metadata.model_copy(update={"current_schema_id": schema.schema_id})
             self.schema = iceberg_schema.arrow_schema(schema, metadata.schemas)
