@@ -18,8 +18,9 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg import transforms
 from pyiceberg import types as t
-from pyiceberg.manifest import DataFileContent, FileFormat
+from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.table import StaticTable
+from pyiceberg.typedef import Record
 from werkzeug.wrappers import Response
 
 import gpuload as gl
@@ -432,6 +433,20 @@ def test_position_deletes(table, tmp_path, as_vectors):
     path.unlink()
     with refused(ValueError, "names .*deletes.*, which is not there"):
         gl.Dataset(table)
+
+
+def test_position_deletes_in_a_partition_of_nan(catalog, tmp_path):
+    table = create(catalog, pa.schema({"id": pa.int64(), "score": pa.float32()}))
+    with table.update_spec() as update:
+        update.add_identity("score")
+    path = write_at(tmp_path / "a.parquet", pa.table([[0, 1, 2], [math.nan] * 3], schema=table.schema().as_arrow()))
+    entry = {"content": DataFileContent.DATA, "file_format": FileFormat.PARQUET, "partition": Record(math.nan)}
+    with table.transaction() as transaction, transaction.update_snapshot().fast_append() as commit:
+        commit.append_data_file(
+            DataFile.from_args(**entry, record_count=3, file_path=str(path), file_size_in_bytes=path.stat().st_size)
+        )
+    delete_positions(table, {str(path): [1]})
+    assert rows(table) == [0, 2]
 
 
 def test_position_deletes_in_a_partition_that_a_filter_keeps(events):

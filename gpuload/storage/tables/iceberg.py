@@ -99,18 +99,19 @@ class Snapshot(Sequence[File]):
     def _plan(self, row_filter: Any) -> list[Any]:
         if not self._snapshot:
             return []
-        manifests, data_entries = list(read_manifest_list(self.new_input(self._snapshot.manifest_list))), []
+        manifests = list(read_manifest_list(self.new_input(self._snapshot.manifest_list)))
+        data_entries, delete_entries = list[Any](), list[Any]()
 
         def admit(entry: Any) -> bool:
             if entry.data_file.content == DataFileContent.EQUALITY_DELETES:
                 return False
             self._check_readable(entry.data_file)
-            if entry.data_file.content == DataFileContent.DATA:
-                data_entries.append(entry)
+            (data_entries if entry.data_file.content == DataFileContent.DATA else delete_entries).append(entry)
             return True
 
         tasks = list(ManifestGroupPlanner(self._metadata, self, row_filter).plan_files(manifests, admit))
         self._check_equality_deletes(manifests, data_entries)
+        iceberg_deletes.add_deletes_of_nan_partitions(tasks, delete_entries, self._metadata.specs())
         return tasks
 
     def _check_equality_deletes(self, manifests: Sequence[Any], data_entries: Sequence[Any]) -> None:

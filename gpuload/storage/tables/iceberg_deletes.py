@@ -6,6 +6,7 @@ only found, to be refused.
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -60,6 +61,17 @@ def find_equality_delete(deletes: Iterable[Any], data: Iterable[Any], specs: Map
         if entry.sequence_number > oldest.get(_partition_of(entry.data_file, specs), math.inf):
             return entry.data_file
     return None
+
+
+def add_deletes_of_nan_partitions(tasks: Iterable[Any], deletes: Iterable[Any], specs: Mapping[int, Any]) -> None:
+    """pyiceberg finds a scan task's delete files by comparing partitions, so it misses those of one that has a NaN."""
+    by_partition = defaultdict[object, set[Any]](set)
+    for file in (entry.data_file for entry in deletes):
+        values = (file.partition[position] for position in range(len(specs[file.spec_id].fields)))
+        if any(isinstance(value, float) and math.isnan(value) for value in values):
+            by_partition[_partition_of(file, specs)].add(file)
+    for task in tasks if by_partition else ():
+        task.delete_files = task.delete_files | by_partition[_partition_of(task.file, specs)]
 
 
 def _partition_of(file: Any, specs: Mapping[int, Any]) -> object:
