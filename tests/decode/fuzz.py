@@ -1,11 +1,12 @@
 """Mutates pages and footers, and holds the page decoder to pyarrow. Prints a count of the outcomes.
 
-    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.decode.fuzz 1000000 [FIRST_CASE]
+    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.decode.fuzz 1000000 [FIRST_CASE] [--heads]
 
 Each buffer ends or starts at a page that may not be touched, so a kernel that leaves one kills the process. The two
-variables make numba check the kernels' other arrays too.
+variables make numba check the kernels' other arrays too. With `--heads`, only the first rows of larger files are read.
 """
 
+import argparse
 import ctypes
 import faulthandler
 import io
@@ -13,7 +14,6 @@ import itertools
 import json
 import mmap
 import random
-import sys
 import tempfile
 from collections import Counter
 from dataclasses import replace
@@ -30,6 +30,7 @@ from gpuload.decode.column_groups import group_columns
 from gpuload.decode.encode import IdEncoder
 from gpuload.decode.pages.chunks import ChunkDecoder, PageError
 from gpuload.decode.pages.columns import GroupReader, OpenShard
+from gpuload.decode.pages.heads import HeadDecoder
 from gpuload.decode.pages.scratch import Scratch
 from gpuload.decode.pages.stored import StoredBytes
 from gpuload.decode.pages.support import SchemaSupport
@@ -37,6 +38,7 @@ from gpuload.device.base import Buffer
 from gpuload.device.cpu import CpuDevice
 from gpuload.parquet.footer import Footer
 from gpuload.storage.files import file_error_context
+from gpuload_kernels.pages.heads import _LEVEL_BYTES
 from tests.decode.pages import SHAPES, TYPES, write_random_file
 
 _ARENA_BYTES, _CASES_PER_FILE = 1 << 20, 100
@@ -111,9 +113,7 @@ class Victim:
 
     def __init__(self, number, folder, memory, shapes=_SHAPES):
         rng, path = np.random.default_rng(number), folder / f"{number}.parquet"
-        options = {"compression": "none", "write_page_checksum": False} if number % 4 else {}
-        arrow_type, shape = TYPES[rng.integers(len(TYPES))], shapes[rng.integers(len(shapes))]
-        spec = write_random_file(rng, path, arrow_type, shape, int(rng.choice([3, 20, 70])), **options)
+        spec = self.write(number, rng, path, shapes)
         data = gl.Dataset(path)
         self.spec = gl.Loader(data, 1, columns={"x": spec})._factory.sources.all[0].spec
         (self.shard,), self.contents, self.memory = data._index.shards(), path.read_bytes(), memory
@@ -126,6 +126,11 @@ class Victim:
         self.reader = self.reader_for(self.footer)
         self.original = self.by_pyarrow(self.contents)
         path.unlink()
+
+    def write(self, number, rng, path, shapes):
+        options = {"compression": "none", "write_page_checksum": False} if number % 4 else {}
+        arrow_type, shape = TYPES[rng.integers(len(TYPES))], shapes[rng.integers(len(shapes))]
+        return write_random_file(rng, path, arrow_type, shape, int(rng.choice([3, 20, 70])), **options)
 
     def reader_for(self, footer):
         support = SchemaSupport(self.spec, footer)
@@ -154,6 +159,54 @@ class Victim:
         return comparable(columns[self.column], self.shard.shard_rows, np.dtype(self.column.dtype).itemsize)
 
 
+class HeadVictim(Victim):
+    """Its column is flat, and most have Snappy pages that are large enough for only their start to be decompressed."""
+
+    def write(self, number, rng, path, shapes):
+        large = {"compression": "snappy", "data_page_size": int(rng.choice([20_000, 1 << 20]))}
+        options = large | {"write_page_checksum": False, "use_byte_stream_split": False} if number % 4 else {}
+        arrow_type, shape = TYPES[rng.integers(len(TYPES))], rng.choice(["flat", "field"])
+        return write_random_file(rng, path, arrow_type, shape, 12_000 if options else 200, **options)
+
+    def head_by_pages(self, rows, is_filtered, room_bytes):
+        chunks = HeadDecoder(StoredBytes(self.file, [self.chunk], Scratch(self.memory.empty)), self.memory.empty)
+        chunks._room = self.memory.empty(room_bytes)
+        head, kept = self.shard._replace(stop=len(rows)), rows if is_filtered else None
+        (column,) = self.reader.read(OpenShard(head, self.footer, chunks, kept, self.memory, self.memory)).values()
+        return comparable(column, len(rows), np.dtype(self.column.dtype).itemsize)[:2]
+
+    def rows_of(self, whole, rows):
+        """Take some rows from what `by_pyarrow` gave."""
+        valid = np.frombuffer(whole[1], bool)
+        values = np.frombuffer(whole[0], f"u{np.dtype(self.column.dtype).itemsize}")
+        return values[valid.cumsum()[rows[valid[rows]]] - 1].tobytes(), valid[rows].tobytes()
+
+
+def run_head_case(case, victim):
+    rng, changes = random.Random(case), (0, 1, 1, 1, 1, 2, 5)[case % 7]
+    rows = np.arange(rng.randrange(1, min(rng.choice([3, 50, 3000]), victim.shard.shard_rows)))
+    if is_filtered := rng.random() < 0.3:
+        rows = rows[:: -rng.randrange(1, 9)][::-1].copy()
+    # What matters is the start of the dictionary, or that of the first page of data.
+    start = rng.choice([victim.chunk[0], victim.footer.metadata.row_group(0).column(0).data_page_offset])
+    contents = mutated(rng, victim.contents, start, min(start + rng.choice([400, 30_000]), victim.chunk[1]), changes)
+    victim.memory.reset(contents, at_end=rng.random() < 0.8)
+    # In a room that just holds the start of one page, a step beyond that start reaches the guard.
+    values_bytes = (int(rows[-1] + 1) * int(victim.reader._leaves[0].value_bytes) + 7) & -8
+    room_bytes = rng.choice([values_bytes, values_bytes + 8 + _LEVEL_BYTES, 1 << 16])
+    try:
+        with file_error_context(victim.file):
+            ours = victim.head_by_pages(rows, is_filtered, room_bytes)
+    except (PageError, gl.Error, MemoryError):
+        assert changes or "SPLIT" in str(victim.footer.metadata.row_group(0).column(0).encodings), f"case {case}"
+        return "refused"
+    if theirs := victim.by_pyarrow(contents) if changes else victim.original:
+        assert ours == victim.rows_of(theirs, rows), f"case {case} differs from pyarrow"
+        return "as pyarrow"
+    # Damage to a page's start may show only at its end, as a wrong total size, which a head does not reach.
+    return "as the original" if ours == victim.rows_of(victim.original, rows) else "unknown"
+
+
 def run_case(case, victim):
     rng, footer, reader = random.Random(case), victim.footer, victim.reader
     hits_footer, changes = case % 8 == 0, rng.choice([1, 1, 1, 2, 5])
@@ -178,16 +231,21 @@ def run_case(case, victim):
     return "as pyarrow" if theirs else "as the original"
 
 
-def main(count, first=0):
+def main(count, first, heads):
     faulthandler.enable()
+    make_victim, run = (HeadVictim, run_head_case) if heads else (Victim, run_case)
     outcomes, memory = Counter(), GuardedMemory()
     with tempfile.TemporaryDirectory() as folder:
         for number, cases in itertools.groupby(range(first, first + count), lambda case: case // _CASES_PER_FILE):
             faulthandler.dump_traceback_later(300, exit=True)  # for a hang
-            victim = Victim(number, Path(folder), memory)
-            outcomes.update(run_case(case, victim) for case in cases)
+            victim = make_victim(number, Path(folder), memory)
+            outcomes.update(run(case, victim) for case in cases)
     print(json.dumps(outcomes))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("count", type=int)
+    parser.add_argument("first", type=int, nargs="?", default=0)
+    parser.add_argument("--heads", action="store_true")
+    main(**vars(parser.parse_args()))

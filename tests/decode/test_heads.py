@@ -1,7 +1,7 @@
 """The page decoder's way with the first few rows of a shard. pyarrow is its oracle."""
 
-import random
-from collections import Counter
+import json
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -13,15 +13,9 @@ from gpuload.decode.base import DecodeResources
 from gpuload.decode.choose import choose_decoders
 from gpuload.decode.context import LoadContext
 from gpuload.decode.pages import chunks
-from gpuload.decode.pages.chunks import PageError
-from gpuload.decode.pages.columns import OpenShard
-from gpuload.decode.pages.heads import HeadDecoder
-from gpuload.decode.pages.scratch import Scratch
-from gpuload.decode.pages.stored import StoredBytes
 from gpuload.device.cpu import CpuDevice
-from tests.decode import fuzz
 from tests.decode.pages import TYPES, write_random_file
-from tests.support import flat, write
+from tests.support import flat, run, write
 
 
 def load_head(data, columns, rows, decoder="auto"):
@@ -66,31 +60,6 @@ def test_pyarrow_reads_lists_strings_and_what_a_sorted_dictionary_hides(tmp_path
         assert flat(array.to_pylist() for array in head[2].values()) in ([], words[:5].to_pylist())
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_damage_makes_no_kernel_leave_its_buffers_or_differ_from_pyarrow(tmp_path, monkeypatch, seed):
-    def write_file(rng, path, *_, **__):
-        values = pa.array(rng.integers(0, 3000, 6000) ** 2, mask=rng.random(6000) < 0.1 * (seed // 2))
-        write(path.parent, {"x": values}, use_dictionary=bool(seed % 2)).rename(path)
-        return gl.Column("x", fill=0)
-
-    monkeypatch.setattr(fuzz, "write_random_file", write_file)
-    memory, outcomes, rows = fuzz.GuardedMemory(), Counter(), 40
-    victim = fuzz.Victim(seed, tmp_path, memory)
-    for case in range(300):
-        rng = random.Random(case)
-        contents = fuzz.mutated(rng, victim.contents, victim.chunk[0], victim.chunk[0] + rng.choice([400, 3000]), 1)
-        memory.reset(contents, at_end=case % 4 > 0)
-        stored = StoredBytes(victim.file, [victim.chunk], Scratch(memory.empty))
-        head = victim.shard._replace(stop=rows)
-        try:
-            (column,) = victim.reader.read(
-                OpenShard(head, victim.footer, HeadDecoder(stored, memory.empty), None, memory, memory)
-            ).values()
-        except PageError:
-            outcomes["refused"] += 1
-            continue
-        if theirs := victim.by_pyarrow(contents):
-            values, valid, *_ = fuzz.comparable(column, rows, 8)
-            assert (values, valid) == (theirs[0][: len(values)], theirs[1][:rows])
-            outcomes["as pyarrow"] += 1
-    assert min(outcomes["refused"], outcomes["as pyarrow"]) > 5
+def test_a_slice_of_the_fuzzer():
+    outcomes = json.loads(run([sys.executable, "-m", "tests.decode.fuzz", "1500", "--heads"]).stdout)
+    assert min(outcomes["refused"], outcomes["as pyarrow"]) > 100
