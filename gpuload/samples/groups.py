@@ -9,6 +9,7 @@ import numpy as np
 from gpuload import checks
 from gpuload.columns.fields import Fields
 from gpuload.columns.layout import Layout
+from gpuload.columns.outputs import ListOutput
 from gpuload.columns.specs import Name
 from gpuload.dataset.dataset import Dataset, as_dataset
 from gpuload.dataset.index import SampleCounts
@@ -119,17 +120,18 @@ class GroupsKind(SeriesKind):
         longest, samples = _longest(index.counts), min(batch_size, index.size.samples)
         outputs = layout.outputs_of(SeriesOutput).values()
         in_blocks = longest * sum(output.row_bytes for output in outputs)
-        in_batch = sum(
-            output.row_bytes * output.arrangement.rows_for(longest) * (samples if output.arrangement.padding else 1)
-            for output in outputs
-        )
-        if in_blocks + in_batch > limit:
+        padded = [output for output in outputs if output.arrangement.padding]
+        own_rows = sum(output.bytes_for(longest) for output in outputs)
+        padding = (samples - 1) * sum(output.bytes_for(longest) for output in padded)
+        if (total := in_blocks + own_rows + padding) > limit:
             fixes = "Keep only the newest rows with last=, or filter that group out."
-            if in_batch > 2 * in_blocks:
+            if padding > total / 2:
                 fixes += " Ragged or Padded(max_length=) around each column, or a lower batch_size, makes less padding."
+                if any(isinstance(output.row_output, ListOutput) for output in padded):
+                    fixes += " For a column of lists, nest two specs, as in Ragged(Ragged(name))."
             raise MemoryLimitError(
                 f"The longest group has {longest:,} rows. It and its batch of {samples:,} take about "
-                f"{checks.format_bytes(in_blocks + in_batch)}, but the loader may use only "
+                f"{checks.format_bytes(total)}, but the loader may use only "
                 f"{checks.format_bytes(limit)}. {fixes}"
             )
 

@@ -40,7 +40,8 @@ class SeriesOutput(Output):
     row_output: Output  # what a batch of plain rows would have
     arrangement: RowArrangement
     usual_rows: float  # an estimate of the rows that a sample takes in a batch, with its padding
-    row_bytes: float
+    row_bytes: float  # in a block
+    slot_bytes: float  # that a row, or the padding in its place, takes while a batch is made
     pad_value: int = 0  # its bits, as in `Padding`
     is_joined: bool = False  # for a feature of a Jagged: whether the lists of a sample's rows make one list
 
@@ -49,6 +50,10 @@ class SeriesOutput(Output):
 
     def batch_bytes(self, info: TableInfo) -> float:
         return self.usual_rows * self.row_output.batch_bytes(info)
+
+    def bytes_for(self, longest: int) -> float:
+        """Estimate what a sample takes while a batch is made, if it has `longest` rows and no other has more."""
+        return self.slot_bytes * self.arrangement.rows_for(longest)
 
     def describe(self) -> str:
         if self.arrangement == STATIC:

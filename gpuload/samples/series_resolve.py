@@ -18,6 +18,7 @@ from gpuload.samples.kind import OutputRequest
 from gpuload.samples.series_outputs import RAGGED, STATIC, RowArrangement, RowAxes, SeriesOutput
 
 _LONGEST_OVER_MEAN = 8  # a guess for a batch; it only sizes chunks
+_ROW_TABLE_BYTES = 40  # Lists and Python values are gathered row by row, each with a pick, a span and a count.
 
 
 class SeriesStyle(NamedTuple):
@@ -124,14 +125,16 @@ class SeriesResolver:
             arrangement = RAGGED
         else:
             arrangement = self._usual
-        lengths = self._lengths
+        lengths, info = self._lengths, self._request.info
+        table_bytes = 0 if isinstance(output, DenseOutput) else _ROW_TABLE_BYTES
         return SeriesOutput(
             output.key,
             output.inputs,
             row_output=output,
             arrangement=arrangement,
             usual_rows=arrangement.rows_for(lengths.longest_in_batch if arrangement.padding else lengths.mean),
-            row_bytes=output.block_bytes(self._request.info),
+            row_bytes=output.block_bytes(info),
+            slot_bytes=output.block_bytes(info) if is_joined else output.batch_bytes(info) + table_bytes,
             pad_value=pad_value,
             is_joined=is_joined,
         )

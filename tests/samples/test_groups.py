@@ -224,6 +224,14 @@ def test_a_group_that_cannot_fit_is_refused_before_the_first_batch(with_long_gro
         next(iter(loader))
 
 
+@pytest.mark.parametrize(("spec", "size"), [(gl.Padded("tags", length=32), "47.MB"), ("tags", "89.9MB")])
+def test_the_padding_of_lists_counts_towards_the_size_of_a_long_groups_batch(tmp_path, spec, size):
+    keys = np.repeat(np.arange(80), [20_000] + [1] * 79)
+    groups = gl.Groups(write(tmp_path, {"key": keys, "tags": [[1]] * len(keys)}), "key")
+    with refused(MemoryError, f"longest group has 20,000 rows.* take about {size}.* nest two specs"):
+        next(iter(gl.Loader(groups, 80, columns={"tags": spec}, memory_limit="50MB")))
+
+
 @pytest.mark.parametrize("rows", [1, 2, 9])
 def test_the_command_in_the_error_for_scattered_rows_sorts_them(tmp_path, monkeypatch, rows):
     monkeypatch.chdir(tmp_path)
