@@ -70,6 +70,8 @@ def coder_for(spec: Category | Hashed, column: str, key_type: pa.DataType) -> Co
         return hashing_coder(spec)
     unknown = -1 if spec.unknown is None else checks.check_int("unknown", spec.unknown, 0, _LARGEST_ID)
     words, ids = _check_vocabulary(spec.vocabulary, column, key_type)
+    if not len(words) and unknown < 0:
+        raise OptionError(f"The vocabulary for column {column} is empty, so no value has an id. Pass unknown=.")
     hashes, buckets = hash_keys(words, 0).view(np.int64), 1 << (len(words) * 3 // 2).bit_length()
     if pa.types.is_integer(key_type):
         vocabulary = Vocabulary(_fill_slots(hashes, ids, buckets))
@@ -99,7 +101,7 @@ def _fill_slots(hashes: Ints, values: Ints, buckets: int) -> Ints:
     """Insert all words at once. In order of bucket, each takes its bucket's slot, or the one after the last word's."""
     order, ranks = np.argsort(hashes & (buckets - 1), kind="stable"), np.arange(len(hashes))
     positions = np.maximum.accumulate((hashes[order] & (buckets - 1)) - ranks) + ranks
-    slots = np.full((max(buckets, positions[-1] + 2), t.SLOT_FIELDS), -1)
+    slots = np.full((max(buckets, positions.max(initial=0) + 2), t.SLOT_FIELDS), -1)
     slots[positions, t.SLOT_HASH], slots[positions, t.SLOT_WORD] = hashes[order], values[order]
     return slots
 
@@ -123,8 +125,10 @@ def _check_vocabulary(vocabulary: Any, column: str, key_type: pa.DataType) -> tu
     except (pa.ArrowException, OverflowError):
         what = "integers" if is_integer else "strings" if is_text else "bytes"
         raise OptionTypeError(f"{subject} must hold {what} alone, since the column holds {str(key_type)!r}.") from None
-    if not len(words) or words.null_count:
-        raise OptionError(f"{subject} is empty or has a None. Nulls become unknown=, or the spec's fill=.")
+    if not len(words):  # as `Dataset.vocabulary` gives for a column whose values are all rare or null
+        return words, np.empty(0, np.int64)
+    if words.null_count:
+        raise OptionError(f"{subject} has a None. Nulls become unknown=, or the spec's fill=.")
     if len(counts := pc.value_counts(words)) < len(words):
         duplicate = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
         duplicate = duplicate.decode(errors="replace") if is_text else duplicate

@@ -128,6 +128,11 @@ class _SpecResolver:
         elif isinstance(spec, Stack):
             yield self._stack(key, spec)
         elif isinstance(spec, Ragged | Padded):
+            if isinstance(spec.name, Column | Stack | Ragged | Padded):
+                raise OptionError(
+                    f"A {type(spec).__name__} around a {type(spec.name).__name__} is for the rows of Groups, but here "
+                    f"each sample is one row. Give {format_column(key)} the {type(spec.name).__name__} alone."
+                )
             yield self._lists(key, spec, self._finder.find_one(spec, spec.name))
         elif isinstance(spec, Jagged):
             yield from self._jagged(key, spec)

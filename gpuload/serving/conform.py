@@ -11,13 +11,14 @@ from gpuload.dataset.fitting import innermost_values
 from gpuload.errors import DataError, one_line
 from gpuload.parquet.conform import cast_exactly
 from gpuload.serving.tables import WHERE
-from gpuload.serving.uses import check_exact
+from gpuload.serving.uses import check_exact, with_plain_dictionaries
 
 # Types of one family hold the same sort of value. An integer is no string, since "007" may have been parsed as 7.
 _FAMILIES = {
     "number": (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean),
     "string": (arrow_types.is_text, arrow_types.is_bytes),
-    "timestamp": (types.is_timestamp,),
+    "instant": (lambda one: types.is_timestamp(one) and one.tz is not None,),
+    "local timestamp": (types.is_timestamp,),
     "date": (types.is_date,),
     "time": (types.is_time,),
     "duration": (types.is_duration,),
@@ -35,6 +36,8 @@ def conform(name: str, array: pa.Array, trained: pa.DataType) -> pa.Array:
     if array.null_count == len(array):
         return pa.nulls(len(array), trained)
     try:
+        if (decodable := with_plain_dictionaries(array.type)) != array.type:
+            array = array.cast(decodable)
         if types.is_integer(array.type) and types.is_integer(trained):
             return array.cast(trained)
         became_floats = types.is_floating(array.type) and not types.is_floating(arrow_types.unwrap(trained))
@@ -67,8 +70,11 @@ def _check_values(name: str, values: pa.Array, target: pa.DataType) -> None:
         raise _mismatch(name, values, target, "Convert it to that type first.")
     if types.is_floating(values.type) and types.is_integer(target):
         check_exact(name, values.to_numpy(zero_copy_only=False))
-    elif types.is_floating(values.type) and types.is_floating(target):
-        sizes = np.abs(values.to_numpy(zero_copy_only=False))
+    elif types.is_boolean(target) and _family(values.type) == "number":
+        if not np.isin(values.drop_null().to_numpy(zero_copy_only=False), (0, 1)).all():
+            raise _mismatch(name, values, target, "Only 0 and 1 stand for bools.")
+    elif types.is_floating(target) and (types.is_floating(values.type) or arrow_types.is_text(values.type)):
+        sizes = np.abs(values.cast(pa.float64()).to_numpy(zero_copy_only=False))
         if np.isfinite(sizes[sizes > np.finfo(f"float{target.bit_width}").max]).any():
             raise _mismatch(name, values, target, "A value is too large for that.")
 

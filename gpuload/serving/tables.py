@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuload.errors import DataError, OptionTypeError, one_line, quoted_list
+from gpuload.serving.times import with_exact_times
 from gpuload.transform.convert import CONVERSION_ERRORS, to_arrow_array
 
 WHERE = "the table given to to_batch"
@@ -79,6 +80,8 @@ def _to_array(name: str, values: Any, known_type: pa.DataType | None) -> pa.Arra
             if known_type is None:
                 raise
             return to_arrow_array(values, known_type)
+        if not plain_type and (isinstance(values, list | tuple) or getattr(values, "dtype", None) == "object"):
+            array = with_exact_times(array, values)
         needs_map = known_type is not None and pa.types.is_map(known_type) and not pa.types.is_map(array.type)
         return to_arrow_array(values, known_type) if needs_map else array  # dicts are taken for structs
     except CONVERSION_ERRORS as error:

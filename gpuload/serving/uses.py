@@ -61,7 +61,7 @@ def assumed_type(field: pa.Field, uses: list[ColumnUse]) -> pa.DataType:
     while arrow_types.is_list(element):
         element, depth = arrow_types.element_type(element), depth + 1
     if not uses or not (pa.types.is_null(element) or pa.types.is_floating(element)):
-        return field.type
+        return with_plain_dictionaries(field.type)
     # pandas has floats for integers with a null, and for a column of any type that has only nulls.
     if key_types := [use.key_type for use in uses if use.key_type is not None]:
         assumed = next((key_type for key_type in key_types if key_type != pa.int64()), pa.int64())
@@ -71,11 +71,21 @@ def assumed_type(field: pa.Field, uses: list[ColumnUse]) -> pa.DataType:
         assumed = element if pa.types.is_floating(element) else pa.float64()
     else:
         raise DataError(f"Column {field.name!r} has no values in {WHERE}, so its type is not known. {_FIX}")
-    result = arrow_types.map_leaf_types(field.type, lambda _: assumed)
+    result = field.type if assumed == element else arrow_types.map_leaf_types(field.type, lambda _: assumed)
     if pa.types.is_null(element) or not depth:
         for _ in range(max(use.list_depth for use in uses) - depth):
             result = pa.list_(result)
     return result
+
+
+def with_plain_dictionaries(arrow_type: pa.DataType) -> pa.DataType:
+    """Polars keeps the words of its categories as views, and pyarrow cannot decode such a dictionary."""
+
+    def plain(leaf: pa.DataType) -> pa.DataType:
+        words = arrow_types.WITHOUT_VIEWS.get(leaf.value_type.id) if pa.types.is_dictionary(leaf) else None
+        return leaf if words is None else pa.dictionary(leaf.index_type, words, leaf.ordered)
+
+    return arrow_types.map_leaf_types(arrow_type, plain)
 
 
 def check_not_integers(name: str, floats: pa.Array, uses: list[ColumnUse]) -> None:

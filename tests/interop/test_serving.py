@@ -42,3 +42,19 @@ def test_floats_that_may_have_been_integers_need_a_type():
     with refused(ValueError, "may have lost digits"):
         gl.to_batch(pd.DataFrame({"n": [2**53 + 1, None]}), {"n": gl.Column("n", dtype="int64", fill=0)})
     assert gl.to_batch(pd.DataFrame({"n": [1.5, np.nan]}), ["n"], fill=0)["n"].tolist() == [1.5, 0]
+
+
+def test_times_in_python_rows_keep_their_nanoseconds():
+    frame = pd.DataFrame({"at": pd.to_datetime([10**18 + 1], unit="ns"), "took": pd.to_timedelta([1001], unit="ns")})
+    rows = [row | {"all": [row["at"]]} for row in frame.to_dict("records")]
+    columns = {name: gl.Column(name, unit="ns") for name in frame} | {"all": gl.Ragged("all", unit="ns")}
+    for table in rows, pd.DataFrame(rows, dtype=object):
+        batch = gl.to_batch(table, columns)
+        assert [batch["at"].item(), batch["all"].values.item(), batch["took"].item()] == [10**18 + 1] * 2 + [1001]
+
+
+def test_a_missing_date_in_python_rows_is_not_taken_for_the_year_1():
+    days = pd.Series(pd.to_datetime(["1970-01-03", None])).dt.date
+    assert gl.to_batch({"day": days}, ["day"], fill=-1)["day"].tolist() == [2, -1]
+    with refused(ValueError, "NaTType"):
+        gl.to_batch({"day": days.tolist()}, ["day"], fill=-1)

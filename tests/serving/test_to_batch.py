@@ -15,6 +15,7 @@ from gpuload.selftest import every_kind
 from gpuload.selftest.loaders import to_comparable
 from tests.support import refused, write, write_at
 
+NOON = datetime.datetime(2024, 1, 2, 12)
 TRAINING = pa.table(
     {
         "dense_0": pa.array([0.1, None, 3, 20_000_001.0], pa.float32()),
@@ -141,7 +142,13 @@ def test_threads_may_serve_at_once(data):
         ({"item": [40_000]}, "item", True, "must be 'int16'"),
         ({"page": [7]}, gl.Hashed("page", 9), True, "must be 'string'"),
         ({"when": [7]}, "when", True, "must be 'timestamp[us]'"),
+        ({"when": [datetime.datetime(2024, 1, 2), 7]}, "when", True, "datetime and int"),
+        ({"day": [datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 2, 5)]}, "day", False, "date and datetime"),
+        ({"when": [[NOON, NOON.replace(tzinfo=datetime.UTC)]]}, "when", False, "datetime with a time zone"),
+        ({"when": [NOON.replace(tzinfo=datetime.UTC)]}, "when", True, "must be 'timestamp[us]'"),
         ({"dense_0": [1e300]}, "dense_0", True, "too large"),
+        ({"dense_0": ["1e300"]}, "dense_0", True, "too large"),
+        ({"item": [1]}, gl.Padded(gl.Stack(["item"])), False, "is for the rows of Groups"),
         ({"vector": [[1, 2, 3]]}, "vector", True, "must be 'fixed_size_list"),
         ({"page": ["x"]}, gl.Category("page", ["a"]), True, "has the value 'x' in the table given to to_batch"),
         ({"item": [1, "a"]}, "item", False, "does not hold values of one type"),
@@ -157,3 +164,57 @@ def test_threads_may_serve_at_once(data):
 def test_what_could_differ_from_training_is_refused(data, table, spec, with_schema, message):
     with refused(ValueError, re.escape(message)):
         gl.to_batch(table, {"x": spec}, schema=data.schema if with_schema else None)
+
+
+def test_only_0_and_1_become_bools():
+    schema = pa.schema({"flag": pa.bool_()})
+    assert gl.to_batch({"flag": [0, 1, None]}, ["flag"], schema=schema, fill=0)["flag"].tolist() == [False, True, False]
+    for number in 2, 0.5:
+        with refused(ValueError, "must be 'bool'"):
+            gl.to_batch({"flag": [number]}, ["flag"], schema=schema)
+
+
+@pytest.mark.parametrize("with_schema", [False, True])
+def test_categories_of_polars_and_tensors_give_the_loaders_batch(tmp_path, with_schema):
+    words = ["b", None, "a"]
+    frame = pl.DataFrame(
+        {"category": words, "enum": words, "lists": [["a"], [], ["b", "a"]]},
+        {"category": pl.Categorical, "enum": pl.Enum(["a", "b"]), "lists": pl.List(pl.Categorical)},
+    )
+    frame.write_parquet(tmp_path / "frame.parquet")
+    specs = {"text": "category", "id": gl.Category("enum", ["a"], unknown=1), "ids": gl.Hashed("lists", 99)}
+    tensors = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12.0).reshape(3, 2, 2))})
+    for table, path, columns in (
+        (frame, tmp_path / "frame.parquet", specs),
+        (tensors, write_at(tmp_path / "tensors.parquet", tensors), ["x"]),
+    ):
+        served = gl.to_batch(table, columns, schema=gl.Dataset(path).schema if with_schema else None)
+        assert [to_comparable(served)] == trained(path, columns, 3)
+
+
+def test_a_column_whose_values_are_all_too_rare_has_only_the_unknown_id(data):
+    words = data.vocabulary(["item", "page"], min_count=9)
+    columns = {name: gl.Category(name, rare, unknown=len(rare)) for name, rare in words.items()}
+    served = gl.to_batch(TRAINING, columns)
+    assert served["item"].tolist() == served["page"].tolist() == [0] * 4
+    assert [to_comparable(served)] == trained(data, columns, 4)
+
+
+def test_a_group_is_served_as_a_row_of_lists(tmp_path):
+    groups = gl.Groups(write(tmp_path, {"user": [1, 1, 1, 2], "item": [7, None, 9, 5]}), "user")
+    columns = {
+        "padded": gl.Padded(gl.Hashed("item", 99), fill=99, length=2, truncate="left", side="left"),
+        "ragged": gl.Ragged("item", fill=-1),
+    }
+    served = gl.to_batch({"item": [[7, None, 9], [5]]}, columns, schema=pa.schema({"item": pa.list_(pa.int64())}))
+    assert [to_comparable(served)] == trained(groups, columns, 2)
+    columns = {"jagged": gl.Jagged("item", max_length=2)}
+    assert [to_comparable(gl.to_batch({"item": [[7, 9], [5]]}, columns))] == trained(groups, columns, 2)
+
+
+def test_a_time_without_a_zone_is_not_taken_for_utc():
+    schema = pa.schema({"when": pa.timestamp("us", "+02:00")})
+    with refused(ValueError, re.escape("must be 'timestamp[us, tz=+02:00]'")):
+        gl.to_batch({"when": [NOON]}, ["when"], schema=schema)
+    in_utc = NOON.replace(tzinfo=datetime.UTC)
+    assert gl.to_batch({"when": [in_utc]}, ["when"], schema=schema)["when"].item() == in_utc.timestamp() * 10**6
