@@ -28,6 +28,7 @@ class ShardSamples(NamedTuple):
     skip: int  # the units before the first sample of the shard's first run
     leading: int  # the number of samples that start in that run
     reach: int  # the units up to the end of the shard's last sample
+    last_has_samples: bool  # whether the last of those shards has samples of its own, and so is loaded whole too
 
     def key(self) -> list[object]:
         return [self.units, self.skip, self.leading, self.reach]
@@ -77,6 +78,7 @@ class StridedKind(SampleKind):
                 skip=int(counts.details["skips"][shard]),
                 leading=int(counts.details["leading"][shard]),
                 reach=int(counts.reach[shard]),
+                last_has_samples=bool(counts.samples[reached[-1]]),
             ),
         )
 

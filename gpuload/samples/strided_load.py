@@ -87,7 +87,7 @@ class StridedLoad:
         lacking = stop - units[0]
         for shard, shard_units in zip(samples.rows[1:], units[1:], strict=True):
             if lacking > 0:
-                blocks = blocks + self._borrow(shard, shard_units, min(lacking, shard_units), context)
+                blocks = blocks + self._borrow(samples, shard, shard_units, min(lacking, shard_units), context)
             lacking -= shard_units
         runs[:, 0] -= samples.start
         runs[:, 1] -= first_unit
@@ -122,9 +122,14 @@ class StridedLoad:
         dropped = max(0, int(offsets.searchsorted(unit, "right")) - 1)
         return progress._replace(blocks=progress.blocks[dropped:], first_unit=int(offsets[dropped]))
 
-    def _borrow(self, shard: ShardSlice, units: int, wanted: int, context: LoadContext) -> list[Block]:
+    def _borrow(
+        self, samples: SampleSlice, shard: ShardSlice, units: int, wanted: int, context: LoadContext
+    ) -> list[Block]:
         """Load at least the first `wanted` of the `units` that a following shard has."""
-        if self._kind.units_are_rows and (wanted == units or wanted * self._row_bytes > _MOST_HEAD_BYTES):
+        # A head is read from only the start of each page, so it relies on a later load to notice damage to the rest.
+        is_checked_later = shard is samples.rows[-1] and placement_of(samples).last_has_samples
+        is_small = wanted < units and wanted * self._row_bytes <= _MOST_HEAD_BYTES
+        if self._kind.units_are_rows and not (is_small and is_checked_later):
             return self._decoders.load([shard._replace(stop=wanted)], context)[0]
         rows = wanted if self._kind.units_are_rows else (2 * wanted + _SPARE_UNITS) * shard.stop // units + 1
         while True:

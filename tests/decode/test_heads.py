@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import gpuload as gl
@@ -15,7 +16,7 @@ from gpuload.decode.context import LoadContext
 from gpuload.decode.pages import chunks
 from gpuload.device.cpu import CpuDevice
 from tests.decode.pages import TYPES, write_random_file
-from tests.support import flat, run, write
+from tests.support import flat, refused, run, write
 
 
 def load_head(data, columns, rows, decoder="auto"):
@@ -63,3 +64,13 @@ def test_pyarrow_reads_lists_strings_and_what_a_sorted_dictionary_hides(tmp_path
 def test_a_slice_of_the_fuzzer():
     outcomes = json.loads(run([sys.executable, "-m", "tests.decode.fuzz", "1500", "--heads"]).stdout)
     assert min(outcomes["refused"], outcomes["as pyarrow"]) > 100
+
+
+def test_damage_is_noticed_in_a_row_group_that_only_lends_its_first_rows(tmp_path):
+    path = write(tmp_path, {"x": np.arange(39_000) % 1000}, 20_000, use_dictionary=False)
+    chunk, stored = pq.read_metadata(path).row_group(1).column(0), bytearray(path.read_bytes())
+    end = chunk.data_page_offset + chunk.total_compressed_size
+    stored[end - 9 : end] = bytes([255] * 9)
+    path.write_bytes(stored)
+    with refused(Exception, "row group 1"):
+        list(gl.Loader(gl.Windows(path, 20_010, 20_010), 1, columns=["x"]))
