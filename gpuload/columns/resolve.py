@@ -27,10 +27,11 @@ from gpuload.columns.outputs import (
     NumericOutput,
     ObjectOutput,
     Output,
-    Padding,
     SampleNumberOutput,
 )
+from gpuload.columns.padding import check_fits, check_padding, check_width_groups
 from gpuload.columns.paths import ColumnPath, dotted_name, format_column
+from gpuload.columns.shapes import as_feature, check_shape, with_item_shape, with_shape
 from gpuload.columns.specs import Column, Ids, Index, Jagged, Name, Padded, Ragged, Seed, Spec, Stack
 from gpuload.columns.table_info import TableInfo
 from gpuload.errors import DataError, OptionError, OptionTypeError, did_you_mean, quoted_list
@@ -67,7 +68,7 @@ def resolve(
             outputs.append(replace(from_source[spec], key=(key,)))
         else:
             outputs += resolver.outputs((key,), spec)
-    _check_width_groups(outputs)
+    check_width_groups(outputs)
     return Layout.of(tuple(outputs), info)
 
 
@@ -170,8 +171,8 @@ class _SpecResolver:
 
     def _column(self, key: ColumnPath, spec: Column, column: NumericColumn) -> DenseOutput:
         if spec.shape is not None:
-            shape = _check_shape(spec.shape)
-            return self._dense(key, spec, [_with_shape(column, shape)], shape)
+            shape = check_shape(spec.shape)
+            return self._dense(key, spec, [with_shape(column, shape)], shape)
         if column.width is None:
             raise OptionError(
                 f"Column {format_column(column.path)} holds lists of any length. Give Column a shape= if they all have "
@@ -207,7 +208,7 @@ class _SpecResolver:
             raise OptionError(
                 f"{type(spec).__name__} takes lists, but column {format_column(column.path)} holds scalars. Use Column."
             )
-        column, item_shape = _with_item_shape(spec, column)
+        column, item_shape = with_item_shape(spec, column)
         columns = _with_conversions(spec, [column._replace(shape=(1,))])
         dtype = _output_dtype(spec, columns)
         inputs, groups = _inputs_and_groups(columns, dtype, [self._fill(key, spec.fill, column.coder, dtype)])
@@ -264,20 +265,20 @@ class _SpecResolver:
         else:
             columns = self._finder.find_all(spec, option)
             names = [column.name for column in columns]
-        return names, [_as_feature(column) for column in columns]
+        return names, [as_feature(column) for column in columns]
 
     def _fill(
         self, key: ColumnPath, spec_fill: object, coder: Coder | None, dtype: str, *, has_mask: bool = False
     ) -> Any:
         """Choose what a column's nulls become, as kernels store it. Return None if they are an error."""
         if spec_fill is not None:
-            return _check_fits(key, "fill", spec_fill, dtype)
+            return check_fits(key, "fill", spec_fill, dtype)
         if coder and coder.unknown >= 0:
-            return _check_fits(key, "unknown", coder.unknown, dtype)
+            return check_fits(key, "unknown", coder.unknown, dtype)
         # The loader's fill is meant for numbers. Among ids, it could turn a null into some real value.
         loader_fill = None if coder and coder.is_id(self._loader_fill) else self._loader_fill
         if dtype in FLOATS:
-            return _check_fits(key, "fill", math.nan if loader_fill is None else loader_fill, dtype)
+            return check_fits(key, "fill", math.nan if loader_fill is None else loader_fill, dtype)
         # The loader's fill need not fit every column: -1 is no reason to refuse a bool that has no nulls.
         fill = to_storage(loader_fill, dtype)
         return to_storage(0, dtype) if fill is None and has_mask else fill
@@ -285,60 +286,6 @@ class _SpecResolver:
 
 def _duplicates(names: Iterable[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
-
-
-def _with_shape(column: NumericColumn, shape: tuple[int, ...]) -> NumericColumn:
-    """Fit a column to a spec's `shape`. Each level of nested lists is one side of it, and the last takes the rest."""
-    levels = len(column.conversion.inner_sides) + 1
-    if levels == 1 or (len(shape) < levels and column.width):
-        if column.width not in (None, math.prod(shape)):
-            raise OptionError(
-                f"shape={shape!r} needs {math.prod(shape)} values a row, but column {format_column(column.path)} "
-                f"has {column.width}."
-            )
-        return column._replace(shape=(math.prod(shape),)) if column.shape else column
-    sides = (*shape[: levels - 1], math.prod(shape[levels - 1 :]))
-    if len(shape) < levels or any(stored not in (None, side) for stored, side in zip(column.shape, sides, strict=True)):
-        stored_sides = ", ".join("any" if side is None else str(side) for side in column.shape)
-        raise OptionError(
-            f"shape={shape!r} does not fit column {format_column(column.path)}, whose lists are ({stored_sides})."
-        )
-    return column._replace(shape=sides).with_conversion(inner_sides=sides[1:])
-
-
-def _check_shape(shape: Any) -> tuple[int, ...]:
-    sides = shape if isinstance(shape, Sequence) else [shape]
-    return tuple(checks.check_int("Each side of shape", side, 1) for side in sides)
-
-
-def _with_item_shape(spec: Ragged | Padded, column: NumericColumn) -> tuple[NumericColumn, tuple[int, ...]]:
-    """Find the shape of one item of a column's lists, which is () unless they have lists inside them."""
-    name, kind = format_column(column.path), type(spec).__name__
-    if not column.is_nested:
-        if spec.shape is not None:
-            raise OptionError(f"In {kind}, shape= is that of the lists inside lists, but column {name} has none.")
-        return column, ()
-    if spec.shape is None:
-        if not all(column.conversion.inner_sides):
-            raise OptionTypeError(
-                f"{kind} takes lists of numbers or of fixed-size lists, but column {name} has lists inside its lists "
-                f"that may have any length. If they all have one, give it as in {kind}({name}, shape=4). Otherwise "
-                "give its bare name."
-            )
-        return column, column.conversion.inner_sides
-    shape, inner = _check_shape(spec.shape), column._replace(shape=column.shape[1:])
-    inner = _with_shape(inner.with_conversion(inner_sides=column.conversion.inner_sides[1:]), shape)
-    return column.with_conversion(inner_sides=inner.shape), shape
-
-
-def _as_feature(column: NumericColumn) -> NumericColumn:
-    """An output of lists takes a column value by value, so its width counts as 1."""
-    if column.is_nested:
-        raise OptionTypeError(
-            f"Jagged takes lists of numbers, but column {format_column(column.path)} has lists inside its lists. Use "
-            "Padded or Ragged if they all have one length, or give its bare name."
-        )
-    return column._replace(shape=(1,)) if column.shape else column
 
 
 def _check_max_lengths(spec: Jagged, names: list[str]) -> dict[str, int]:
@@ -437,55 +384,3 @@ def _input_column(column: NumericColumn, dtype: str) -> InputColumn:
         conversion=column.conversion if any(column.conversion) else None,
         crossed=tuple(_input_column(member, "int64") for member in column.crossed),
     )
-
-
-def _check_fits(key: ColumnPath, option: str, value: object, dtype: str) -> Any:
-    """Return an option's value as kernels store a `dtype`."""
-    if (stored := to_storage(value, dtype)) is None:
-        raise OptionError(
-            f"{option}={value!r} does not fit {format_column(key)}, which is {dtype}. Choose another value, or a "
-            "dtype=."
-        )
-    return stored
-
-
-def check_padding(key: ColumnPath, spec: Padded, dtype: str) -> Padding:
-    length = None if spec.length is None else checks.check_int("length", spec.length, 1)
-    max_length = None if spec.max_length is None else checks.check_int("max_length", spec.max_length, 1)
-    multiple_of = checks.check_int("multiple_of", spec.multiple_of, 1)
-    truncate = checks.check_choice("truncate", spec.truncate, (False, True, "left", "right"))
-    if truncate and not (length or max_length):
-        raise OptionError(f"truncate={truncate!r} needs a length= or a max_length= to cut {format_column(key)} to.")
-    if not isinstance(spec.width_group, str | None):
-        raise OptionTypeError(f"width_group must be a name, such as 'pair'; got {spec.width_group!r}.")
-    if length and (max_length or spec.width_group is not None):
-        option = "max_length" if max_length else "width_group"
-        raise OptionError(f"length= fixes the width of {format_column(key)}, so it cannot have {option}= too.")
-    if length and length % multiple_of:
-        raise OptionError(f"length={length} of {format_column(key)} is not a multiple of multiple_of={multiple_of}.")
-    side = checks.check_choice("side", spec.side, ("right", "left"))
-    value = _check_fits(key, "value", spec.value, dtype)
-    return Padding(
-        length=length,
-        value=int(value.view(f"i{value.itemsize}")),
-        left=side == "left",
-        truncate="left" if truncate == "left" else "right" if truncate or max_length else None,
-        max_length=max_length,
-        multiple_of=multiple_of,
-        width_group=spec.width_group,
-    )
-
-
-def _check_width_groups(outputs: Iterable[Output]) -> None:
-    multiples: dict[str, dict[str, int]] = {}  # by group and output
-    for output in outputs:
-        if isinstance(output, ListOutput) and output.padding and output.padding.width_group is not None:
-            multiples.setdefault(output.padding.width_group, {})[output.key[0]] = output.padding.multiple_of
-    for group, members in multiples.items():
-        if len(members) == 1:
-            raise OptionError(
-                f"Only {quoted_list(members)} has width_group={group!r}. Give the same name to each Padded that must "
-                "have its width."
-            )
-        if len(set(members.values())) > 1:
-            raise OptionError(f"{quoted_list(members)} share width_group={group!r}, so they need one multiple_of=.")

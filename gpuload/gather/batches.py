@@ -63,7 +63,7 @@ class BatchDeliverer:
         """Hand over a buffer in which every sample has the same shape."""
         if sample_shape not in self._shapes:
             self._shapes[sample_shape] = [(size, *sample_shape) for size in self._sizes]
-        return self._export(buffer, dtype, self._shapes[sample_shape])
+        return self.export(buffer, dtype, self._shapes[sample_shape])
 
     def dense(self, number: int, output: DenseOutput) -> list[Any]:
         part, shape = self._dense[number], output.shape
@@ -74,12 +74,12 @@ class BatchDeliverer:
         values, counts, extents = self._lists[number]
         counts = self._device.upload(counts)
         if not output.padding:
-            offsets = self._export(counts, "int64", [(rows + 1,) for rows in self._sizes])
+            offsets = self.export(counts, "int64", [(rows + 1,) for rows in self._sizes])
             shapes = [(items, *output.item_shape) for items in extents]
-            return list(map(RaggedBatch, self._export(values, output.dtype, shapes), offsets))
+            return list(map(RaggedBatch, self.export(values, output.dtype, shapes), offsets))
         sizes_and_widths = zip(self._sizes, extents, strict=True)
         shapes = [(size, width, *output.item_shape) for size, width in sizes_and_widths]
-        padded = self._export(values, output.dtype, shapes)
+        padded = self.export(values, output.dtype, shapes)
         lengths = self.export_samples(counts, "int64")
         return list(map(LeftPaddedBatch if output.padding.left else PaddedBatch, padded, lengths))
 
@@ -95,13 +95,13 @@ class BatchDeliverer:
             # Cutting or joining lists would hide a difference.
             if is_cut or self.gather.joins_rows or not np.array_equal(gathered.lengths, lengths):
                 self._check_weights(features, weights)
-            weight_tensors = self._export(gathered.values, "float32", shapes)
+            weight_tensors = self.export(gathered.values, "float32", shapes)
         upload = self._device.upload
         fields = zip(
-            self._export(values, output.dtype, shapes),
+            self.export(values, output.dtype, shapes),
             weight_tensors,
-            self._export(upload(Buffer.of(lengths)), "int64", [(len(names) * rows,) for rows in batch_rows]),
-            self._export(upload(Buffer.of(offsets)), "int64", [(len(names) * rows + 1,) for rows in batch_rows]),
+            self.export(upload(Buffer.of(lengths)), "int64", [(len(names) * rows,) for rows in batch_rows]),
+            self.export(upload(Buffer.of(offsets)), "int64", [(len(names) * rows + 1,) for rows in batch_rows]),
             batch_rows,
             strict=True,
         )
@@ -124,7 +124,8 @@ class BatchDeliverer:
     def source_numbers(self) -> list[Any]:
         return self.export_samples(self.gather.source_numbers(), "int64")
 
-    def _export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> list[Any]:
+    def export(self, buffer: Buffer, dtype: str, shapes: Sequence[Shape]) -> list[Any]:
+        """Hand over a buffer as one tensor for each batch."""
         tensors, token = self._device.export(buffer, dtype, shapes)
         self.tokens.append(token)
         return tensors

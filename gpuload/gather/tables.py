@@ -38,6 +38,12 @@ class Segment(NamedTuple):
     block: Block | None = None  # if each sample is one row of a block
 
 
+def slice_as_segment(loaded: LoadedSlice) -> list[Segment]:
+    """For samples that are not rows of a block: a pick then names a slice, and a sample within it."""
+    samples = loaded.samples
+    return [Segment(samples.start, samples.stop - samples.start, samples.first)]
+
+
 class GatherTables:
     """It holds the blocks, so their addresses stay valid for as long as it lives."""
 

@@ -97,7 +97,7 @@ class SequenceGather(Gather, ABC):
         batch, nth = expand_repeats(counts := np.diff(firsts) + 1)
         values = self.device.upload(Buffer.of((starts[firsts[batch] + nth] - batch_starts[batch]).astype(np.int32)))
         longest = np.maximum.reduceat(np.diff(starts), firsts[:-1])
-        return map(CumulativeLengths, deliverer._export(values, "int32", list(zip(counts.tolist()))), longest.tolist())
+        return map(CumulativeLengths, deliverer.export(values, "int32", list(zip(counts.tolist()))), longest.tolist())
 
 
 def _lists_in(block: Block, number: int) -> tuple[int, int, int]:

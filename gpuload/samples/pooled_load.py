@@ -13,11 +13,10 @@ from gpuload.decode.chain import DecoderChain
 from gpuload.decode.context import LoadContext
 from gpuload.decode.load import LoadedSlice, SampleSlice
 from gpuload.device.base import Buffer
-from gpuload.gather.tables import GatherTables, LoadedWindows
+from gpuload.gather.tables import GatherTables, LoadedWindows, slice_as_segment
 from gpuload.samples.list_lengths import lengths_in_blocks
 from gpuload.samples.pooled import Arrangement, Pool, PooledKind, Pools, rows_between
 from gpuload.samples.strided import miscount_error
-from gpuload.samples.strided_gather import _one_segment as one_segment
 from gpuload.transform.apply import token_count_error
 from gpuload_kernels import tables as t
 from gpuload_kernels.packing import rows_of_samples
@@ -86,7 +85,7 @@ class PooledBlocks:
 
     def __init__(self, loaded: LoadedWindows) -> None:
         slices = [one for window in loaded.slices for one in window]  # each is one segment
-        self.tables = GatherTables(loaded, one_segment, [block for one in slices for block in one.blocks])
+        self.tables = GatherTables(loaded, slice_as_segment, [block for one in slices for block in one.blocks])
         block_counts = np.array([len(one.blocks) for one in slices])
         self._first_blocks = offsets_from_sizes(block_counts)
         self._sample_tables = [Buffer.of(np.asarray(one.sample_table)) for one in slices]

@@ -9,8 +9,9 @@ import numpy as np
 from gpuload.columns.inputs import NumericColumnFinder
 from gpuload.columns.layout import Layout
 from gpuload.columns.outputs import DenseOutput, JaggedFeature, ListOutput, NumericOutput, ObjectOutput, Output, Padding
+from gpuload.columns.padding import check_padding
 from gpuload.columns.paths import ColumnPath, format_column
-from gpuload.columns.resolve import check_padding, columns_as_dict
+from gpuload.columns.resolve import columns_as_dict
 from gpuload.columns.specs import Column, Jagged, Padded, Ragged, Stack
 from gpuload.dataset.index import SampleCounts
 from gpuload.errors import DataError, OptionError

@@ -6,8 +6,7 @@ import numpy as np
 
 from gpuload.arrays import Ints, offsets_from_sizes
 from gpuload.decode.blocks import Block
-from gpuload.decode.load import LoadedSlice
-from gpuload.gather.tables import GatherTables, LoadedWindows, Segment
+from gpuload.gather.tables import GatherTables, LoadedWindows, slice_as_segment
 from gpuload.samples.strided import StridedKind
 from gpuload_kernels import tables as t
 
@@ -20,7 +19,7 @@ class ConcatenatedBlocks:
         slices = [one for window in loaded.slices for one in window]  # each is one segment
         self.blocks = [block for one in slices for block in one.blocks]
         self.block_sources = [one.samples.source for one in slices for _ in one.blocks]
-        self.tables = GatherTables(loaded, _one_segment, [*self.blocks, *spare_blocks])
+        self.tables = GatherTables(loaded, slice_as_segment, [*self.blocks, *spare_blocks])
         units = [kinds[source].units_in(block) for source, block in zip(self.block_sources, self.blocks, strict=True)]
         self.offsets = offsets_from_sizes(np.array(units))  # the first unit of each block
         slice_offsets = self.offsets[offsets_from_sizes(np.array([len(one.blocks) for one in slices]))]
@@ -53,8 +52,3 @@ class ConcatenatedBlocks:
             return self._run_units[run], self._run_lengths[run]
         run = self._run_picks.searchsorted(picks, "right") - 1
         return self._run_units[run] + (picks - self._run_picks[run]) * self._run_strides[run], self._run_lengths[run]
-
-
-def _one_segment(loaded: LoadedSlice) -> list[Segment]:
-    samples = loaded.samples
-    return [Segment(samples.start, samples.stop - samples.start, samples.first)]
