@@ -112,7 +112,9 @@ def test_an_index_without_contents_gets_them_once(tmp_path):
     state = gl.Loader(ROOT / "tests/frozen/data", 8).state_dict()
     for footers in 2, 0:
         bucket.reads.clear()
-        assert gl.Loader(gl.Dataset("data", filesystem=bucket, index=index), 8).state_dict() == state
+        indexed = gl.Loader(gl.Dataset("data", filesystem=bucket, index=index), 8).state_dict()
+        assert json.loads(indexed["extra"]) == json.loads(state["extra"]) | {"index": index}
+        assert indexed | {"extra": None} == state | {"extra": None}
         assert (len(bucket.reads), bucket.listings) == (footers, [])
 
 

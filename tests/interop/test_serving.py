@@ -1,13 +1,15 @@
-"""to_batch on pandas frames, whose types differ most from those that a model was trained on."""
+"""to_batch on pandas and Polars frames, whose types differ most from those that a model was trained on."""
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import gpuload as gl
 from gpuload.selftest.loaders import to_comparable
-from tests.serving.test_to_batch import TRAINING, TYPED, UNTYPED, data, trained
-from tests.support import refused
+from tests.serving.test_to_batch import TRAINING, TYPED, UNTYPED, check_single_rows, data, trained
+from tests.support import refused, write_at
 
 __all__ = ["data"]
 
@@ -58,3 +60,25 @@ def test_a_missing_date_in_python_rows_is_not_taken_for_the_year_1():
     assert gl.to_batch({"day": days}, ["day"], fill=-1)["day"].tolist() == [2, -1]
     with refused(ValueError, "NaTType"):
         gl.to_batch({"day": days.tolist()}, ["day"], fill=-1)
+
+
+def test_a_single_row_of_polars_gives_the_loaders_batch(data):
+    check_single_rows(data, lambda row: pl.DataFrame([row]))
+
+
+@pytest.mark.parametrize("with_schema", [False, True])
+def test_categories_of_polars_and_tensors_give_the_loaders_batch(tmp_path, with_schema):
+    words = ["b", None, "a"]
+    frame = pl.DataFrame(
+        {"category": words, "enum": words, "lists": [["a"], [], ["b", "a"]]},
+        {"category": pl.Categorical, "enum": pl.Enum(["a", "b"]), "lists": pl.List(pl.Categorical)},
+    )
+    frame.write_parquet(tmp_path / "frame.parquet")
+    specs = {"text": "category", "id": gl.Category("enum", ["a"], unknown=1), "ids": gl.Hashed("lists", 99)}
+    tensors = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12.0).reshape(3, 2, 2))})
+    for table, path, columns in (
+        (frame, tmp_path / "frame.parquet", specs),
+        (tensors, write_at(tmp_path / "tensors.parquet", tensors), ["x"]),
+    ):
+        served = gl.to_batch(table, columns, schema=gl.Dataset(path).schema if with_schema else None)
+        assert [to_comparable(served)] == trained(path, columns, 3)

@@ -5,7 +5,6 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -69,12 +68,15 @@ def test_every_spec_gives_the_loaders_batch_from_any_slice_of_a_table(tmp_path, 
     [
         lambda row: [row],
         lambda row: {name: [value] for name, value in row.items()},
-        lambda row: pl.DataFrame([row]),
         lambda row: pa.Table.from_pylist([row]),
     ],
-    ids=["rows", "columns", "polars", "arrow"],
+    ids=["rows", "columns", "arrow"],
 )
 def test_a_single_row_with_inferred_types_gives_the_loaders_batch(data, request_of):
+    check_single_rows(data, request_of)
+
+
+def check_single_rows(data, request_of):
     rows = TRAINING.drop_columns("scores").to_pylist()
     assert [to_comparable(gl.to_batch(request_of(row), TYPED)) for row in rows] == trained(data, TYPED)
     columns = TYPED | {key: spec for key, spec in UNTYPED.items() if key != "scores"}
@@ -172,24 +174,6 @@ def test_only_0_and_1_become_bools():
     for number in 2, 0.5:
         with refused(ValueError, "must be 'bool'"):
             gl.to_batch({"flag": [number]}, ["flag"], schema=schema)
-
-
-@pytest.mark.parametrize("with_schema", [False, True])
-def test_categories_of_polars_and_tensors_give_the_loaders_batch(tmp_path, with_schema):
-    words = ["b", None, "a"]
-    frame = pl.DataFrame(
-        {"category": words, "enum": words, "lists": [["a"], [], ["b", "a"]]},
-        {"category": pl.Categorical, "enum": pl.Enum(["a", "b"]), "lists": pl.List(pl.Categorical)},
-    )
-    frame.write_parquet(tmp_path / "frame.parquet")
-    specs = {"text": "category", "id": gl.Category("enum", ["a"], unknown=1), "ids": gl.Hashed("lists", 99)}
-    tensors = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12.0).reshape(3, 2, 2))})
-    for table, path, columns in (
-        (frame, tmp_path / "frame.parquet", specs),
-        (tensors, write_at(tmp_path / "tensors.parquet", tensors), ["x"]),
-    ):
-        served = gl.to_batch(table, columns, schema=gl.Dataset(path).schema if with_schema else None)
-        assert [to_comparable(served)] == trained(path, columns, 3)
 
 
 def test_a_column_whose_values_are_all_too_rare_has_only_the_unknown_id(data):
