@@ -16,6 +16,7 @@ def error(name="HttpError", **attributes):
         (OSError("Forbidden: b/bucket/o\nThe caller has no access."), PermissionError),
         (ValueError("Bad Request: b/bucket/o\nRequest had invalid authentication credentials."), PermissionError),
         (error("ClientAuthenticationError", response=None), PermissionError),
+        (OSError("AWS Error UNKNOWN (HTTP status 400) during GetObject operation: "), PermissionError),
         (error(code=404), FileNotFoundError),
         (error(code=429), None),
         (error(code=503), None),
