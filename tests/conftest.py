@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -14,6 +15,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Hugging Face's client reads these when it is imported, which collecting a test may do. No test may reach the real Hub.
+os.environ |= {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @pytest.fixture(autouse=True)

@@ -35,11 +35,7 @@ FIRST, *_, LAST = FILES
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """The server, with its `repository` and the `options` that reach it."""
-    for name, value in {"ENDPOINT": "http://127.0.0.1:9", "HOME": tmp_path / ".hf", "HUB_DISABLE_TELEMETRY": 1}.items():
-        monkeypatch.setenv(f"HF_{name}", str(value))
-    # The client reads these on import, which another test may have done.
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", "http://127.0.0.1:9")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / ".hf"))
     repository = Repository()
     repository.push(FILES | {"README.md": str(tmp_path).encode()})  # a commit that no other test has listed
     for server in serve(repository.app):

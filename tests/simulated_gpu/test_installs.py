@@ -87,7 +87,7 @@ def test_the_doctor_skips_what_is_not_installed(capsys, uninstall, small_tables)
     uninstall("cupy")
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
-    assert "11 passed, 0 failed" in report
+    assert "17 passed, 0 failed" in report
     assert 'pip install ".[cuda13]"' in report
 
 
