@@ -19,8 +19,8 @@ _PERMANENT_ERRORS = (
 _NO_CREDENTIALS_CLASS = re.compile("Credentials|ClientAuthenticationError|NonRetryableError")
 _BAD_S3_TOKEN = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # These come with status 400.
 # gcsfs and pyarrow raise built-in classes that keep no status, so only the text tells. Older releases of gcsfs
-# report a 401 as "Bad Request". pyarrow receives an error's body into the buffer for the data, and often cannot parse it
-# for the stale bytes that follow. A bad token then leaves only the status.
+# report a 401 as "Bad Request". pyarrow receives an error's body into the buffer for the data, and often cannot parse
+# it for the stale bytes that follow. A bad token then leaves only the status.
 _REFUSAL_MESSAGE = re.compile(
     "^(Forbidden: |Bad Request: |Bucket is requester pays)"
     "|ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|HTTP status 40[13]"
