@@ -190,6 +190,10 @@ def test_damage_that_only_a_strict_reader_notices(tmp_path, case):
     assert fuzz.run_case(case, victim).endswith("refused")
 
 
+def test_damage_that_would_turn_a_page_s_only_bool_into_a_null(tmp_path):
+    assert fuzz.run_case(916_806, fuzz.Victim(9168, tmp_path, fuzz.GuardedMemory())) == "refused"
+
+
 def test_a_slice_of_the_fuzzer():
     outcomes = json.loads(run([sys.executable, "-m", "tests.decode.fuzz", "4000"]).stdout)
     assert min(outcomes[name] for name in ("refused", "as pyarrow", "footer refused")) > 100

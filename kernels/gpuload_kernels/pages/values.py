@@ -32,6 +32,8 @@ def read_values(columns: Any, pages: Any, identity: int) -> int:
             for byte in range(size):
                 for i in range(count):
                     pointer(target, np.uint8)[i * size + byte] = pointer(data, np.uint8)[byte * count + i]
+        elif encoding == t.RLE and end - data >= 4 and little_endian(data, 4) > end - data - 4:
+            return int(page[t.COLUMN])  # Even without values, since damaged levels may have made them all look null.
         elif count:
             table, entries, bit_width = identity, 2, -1  # for PLAIN bools
             if encoding == t.RLE:  # bools, after the number of their bytes
